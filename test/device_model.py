@@ -8,7 +8,7 @@ import numpy as np
 
 from dtensor_dialect.reader import KINDS, Reader
 from dtensor_dialect.walk import ops_named
-from dtensor_passes.plan.cost import received_bytes
+from dtensor_passes.planners.cost import received_bytes
 
 REDUCERS = {"Add": np.add, "Mul": np.multiply, "Min": np.minimum, "Max": np.maximum}
 _ELEMENTWISE = {

@@ -11,7 +11,7 @@ import dtensor_lower
 from dtensor_lower._verify import Verifier
 from dtensor_lower.runtime import xla
 from dtensor_lower.runtime.jobs import run_all
-from dtensor_passes.partition.spmd_partition import SpmdPartition
+from dtensor_passes.spmd.spmd_partition import SpmdPartition
 
 ADD = "add { a = f32[] parameter(0)\n b = f32[] parameter(1)\n ROOT s = f32[] add(a, b) }\n"
 

@@ -24,7 +24,7 @@ import dtensor_lower
 from dtensor_dialect.walk import all_ops
 from dtensor_lower._verify import Verifier
 from dtensor_lower.runtime.jobs import run_all
-from dtensor_passes.partition.spmd_partition import SpmdPartition
+from dtensor_passes.spmd.spmd_partition import SpmdPartition
 from random_ops import LAST, OPS
 
 MESHES = [(2,), (3,), (4,), (2, 2), (2, 2), (2, 3), (4, 2), (2, 4), (2, 2, 2), (3, 2), (5,), (6,)]

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from dtensor_passes.partition.graph import COPY
-from dtensor_passes.partition.rules.book import FAMILIES
+from dtensor_passes.spmd.graph import COPY
+from dtensor_passes.spmd.rules.book import FAMILIES
 
 _SPELT = {COPY: "sharding constraints", "@": "other custom calls"}
 

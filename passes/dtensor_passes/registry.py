@@ -24,7 +24,7 @@ _RULES: dict[str, RuleText] = {}
 _PRESETS = "dtensor_passes.lowering.presets"
 _PASSES: dict[str, str | type] = {
     "auto-shard": "dtensor_passes.autoshard.auto_shard:AutoShard",
-    "spmd-partition": "dtensor_passes.partition.spmd_partition:SpmdPartition",
+    "spmd-partition": "dtensor_passes.spmd.spmd_partition:SpmdPartition",
     "optimize-collectives": "dtensor_passes.optimize.optimize_collectives:OptimizeCollectives",
     "lower-collectives": "dtensor_passes.lowering.lower_collectives:LowerCollectives",
     "canonicalize": "dtensor_passes.native:Canonicalize",
@@ -62,7 +62,7 @@ def register_rule(call_target: str, rule: RuleText) -> None:
 
     The rule may also be a function from the operands' shapes and the results' shapes to such a text.
     """
-    from dtensor_passes.plan.factors import check_rule
+    from dtensor_passes.planners.factors import check_rule
 
     if not callable(rule):
         check_rule(rule)

@@ -21,8 +21,8 @@ from dtensor_dialect.mesh import Mesh
 from dtensor_dialect.reshard import Reshard, sharding_of
 from dtensor_dialect.sdy_sharding import SdyMesh
 from dtensor_dialect.sharding import Sharding
-from dtensor_passes.plan import reshard as planner
-from dtensor_passes.plan.cost import BACKENDS, model_for
+from dtensor_passes.planners import reshard as planner
+from dtensor_passes.planners.cost import BACKENDS, model_for
 
 
 class ReshardStep(NamedTuple):

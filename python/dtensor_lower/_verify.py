@@ -19,11 +19,11 @@ from dtensor_lower._pass_manager import PassManager
 from dtensor_lower.runtime import jobs, shards
 from dtensor_lower.runtime.arrays import dtype_of
 from dtensor_lower.runtime.isolation import call_isolated
-from dtensor_passes.partition.graph import Node, Region, Value
-from dtensor_passes.partition.probes import Placed, Probe, Prober
-from dtensor_passes.partition.rule import Choice
-from dtensor_passes.partition.spmd_partition import SpmdPartition
-from dtensor_passes.partition.unshard import as_dict, unshard
+from dtensor_passes.spmd.graph import Node, Region, Value
+from dtensor_passes.spmd.probes import Placed, Probe, Prober
+from dtensor_passes.spmd.read.unshard import as_dict, unshard
+from dtensor_passes.spmd.rules.rule import Choice
+from dtensor_passes.spmd.spmd_partition import SpmdPartition
 
 _NOT_REPEATABLE = {f"stablehlo.{name}" for name in ("rng", "infeed", "outfeed", "send", "recv")}
 _ABOUT_DEVICES = ("all_", "collective_", "reduce_scatter", "partition_id", "replica_id", "enter", "leave")

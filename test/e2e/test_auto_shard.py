@@ -17,7 +17,7 @@ from dtensor_lower import Error, auto_shard
 from dtensor_lower._verify import Verifier
 from dtensor_lower.runtime.jobs import run_all
 from dtensor_lower.runtime.xla import run_on_one_device, run_partitioned_by_xla
-from dtensor_passes.partition.spmd_partition import SpmdPartition
+from dtensor_passes.spmd.spmd_partition import SpmdPartition
 from sharding_problems import lowered, mlp_step
 
 X, WHOLE = ("x",), ((), ())

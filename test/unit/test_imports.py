@@ -8,7 +8,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 SOURCES = sorted(path for root in ("dialect", "passes", "python") for path in (ROOT / root).rglob("*.py"))
-LAYERS = ["dtensor_dialect", "dtensor_passes.plan", "dtensor_passes", "dtensor_lower", "dtensor_lower.cli"]
+LAYERS = ["dtensor_dialect", "dtensor_passes.planners", "dtensor_passes", "dtensor_lower", "dtensor_lower.cli"]
 
 
 def module_name(path):
@@ -48,7 +48,7 @@ def test_one_module_imports_the_private_parts_of_jaxlib():
 
 
 def test_planners_import_no_mlir():
-    planners = [module_name(path) for path in SOURCES if path.parent.name == "plan" and path.stem != "__init__"]
+    planners = [module_name(path) for path in SOURCES if path.parent.name == "planners" and path.stem != "__init__"]
     assert "jaxlib" not in loaded_by(f"import dtensor_dialect.layout, dtensor_dialect.errors, {', '.join(planners)}")
 
 

@@ -5,14 +5,14 @@ import re
 import runpy
 from pathlib import Path
 
-from dtensor_passes.partition.spmd_partition import SpmdPartition
+from dtensor_passes.spmd.spmd_partition import SpmdPartition
 
 ROOT = Path(__file__).parents[2]
 PAGE = (ROOT / "docs/partitioning.md").read_text()
 
 
 def test_the_table_of_ops_is_that_of_the_rules():
-    assert runpy.run_path(str(ROOT / "tools/rule_table.py"))["rule_table"]() in PAGE
+    assert runpy.run_path(str(ROOT / "tools/rule_table.py"))["rule_table"]() in (ROOT / "docs/ops.md").read_text()
 
 
 def test_every_option_of_the_partitioner_is_described():

@@ -8,8 +8,8 @@ import pytest
 
 from dtensor_dialect import axes as ax
 from dtensor_dialect.sharding import Sharding
-from dtensor_passes.plan.factors import parse_factors
-from dtensor_passes.plan.window import Window, split_inputs, split_kernel, split_outputs
+from dtensor_passes.planners.factors import parse_factors
+from dtensor_passes.planners.window import Window, split_inputs, split_kernel, split_outputs
 
 
 def correlate(x, kernel, w, padding):

@@ -9,9 +9,9 @@ import device_model
 from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.mesh import Mesh
 from dtensor_passes.lowering.reshards import expand_reshards
-from dtensor_passes.plan.cost import model_for
-from dtensor_passes.plan.exchange import Want, plan_exchange
-from dtensor_passes.plan.reshard import plan_reshard
+from dtensor_passes.planners.cost import model_for
+from dtensor_passes.planners.exchange import Want, plan_exchange
+from dtensor_passes.planners.reshard import plan_reshard
 from reshard_cases import FLAVOURS, Case, module_of, random_case
 
 

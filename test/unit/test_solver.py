@@ -17,7 +17,7 @@ from dtensor_passes.autoshard.prices import Prices
 from dtensor_passes.autoshard.solve import solve
 from dtensor_passes.autoshard.source import read_source
 from dtensor_passes.autoshard.strategies import Strategies
-from dtensor_passes.plan.topology import TimeModel, Topology
+from dtensor_passes.planners.topology import TimeModel, Topology
 from sharding_problems import lowered
 
 

@@ -11,7 +11,7 @@ from dtensor_dialect.mesh import Mesh
 from dtensor_dialect.sdy_sharding import SdyMesh
 from dtensor_passes.autoshard.source import read_source
 from dtensor_passes.autoshard.strategies import Strategies
-from dtensor_passes.plan.reshard import plan_reshard
+from dtensor_passes.planners.reshard import plan_reshard
 from sharding_problems import lowered
 
 

@@ -5,8 +5,8 @@ import pytest
 from dtensor_dialect import axes as ax
 from dtensor_dialect.errors import Error
 from dtensor_dialect.mesh import Mesh
-from dtensor_passes.plan.cost import Transfer
-from dtensor_passes.plan.topology import MAX_FILE_BYTES, TimeModel, Topology
+from dtensor_passes.planners.cost import Transfer
+from dtensor_passes.planners.topology import MAX_FILE_BYTES, TimeModel, Topology
 
 GOOD = {"version": 1, "flops": 1e12, "latency": 1, "bandwidth": 100, "axes": {"slow": {"bandwidth": 10}}}
 

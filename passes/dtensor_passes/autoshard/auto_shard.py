@@ -78,9 +78,9 @@ class AutoShard:
     def plan(self, module: ir.Module) -> ShardingPlan:
         """Like `run`, but returns the figures instead of reporting them."""
         # `dtensor-opt --help` imports every pass, and SciPy is slow to import.
-        from ..partition.annotations import BUDGETED
-        from ..partition.prepare import prepare
-        from ..plan.topology import TimeModel, Topology
+        from ..planners.topology import TimeModel, Topology
+        from ..spmd.read.annotations import BUDGETED
+        from ..spmd.read.prepare import prepare
         from .decisions import Decisions
         from .meshes import candidate_meshes
         from .prices import Prices

@@ -14,12 +14,12 @@ from typing import NamedTuple
 
 from dtensor_dialect.sharding import Shape, Sharding
 
-from ..optimize.trips import trip_count
-from ..partition.choose import is_deferred, rebuilding
-from ..partition.graph import COPY, Node, Region, Value
-from ..partition.rule import Choice
-from ..partition.rules.elementwise import aligned
-from ..partition.unruled import running_sums
+from ..analysis.trips import trip_count
+from ..spmd.decide.choose import is_deferred, rebuilding
+from ..spmd.graph import COPY, Node, Region, Value
+from ..spmd.materialize.unruled import running_sums
+from ..spmd.rules.elementwise import aligned
+from ..spmd.rules.rule import Choice
 from .network import FIXED, Labels, Network, Table, Term
 from .prices import Options, Prices
 from .roles import batch_factors, updated_arguments

@@ -10,7 +10,7 @@ from dtensor_dialect.mesh import Mesh
 from dtensor_dialect.quoting import STRING, excerpt, quote, split, unquote, without_spaces
 from dtensor_dialect.sdy_sharding import SdyMesh
 
-from ..partition.annotations import Annotations
+from ..spmd.read.annotations import Annotations
 
 _FORMS = "mesh=data:2,model:4 or mesh=auto:8"
 

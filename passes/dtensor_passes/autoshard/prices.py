@@ -14,11 +14,11 @@ from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.axes import Axes
 from dtensor_dialect.sharding import Shape, Sharding
 
-from ..partition.graph import Node
-from ..partition.rule import Choice, matmul_flops
-from ..plan.cost import Transfer
-from ..plan.reshard import plan_reshard
-from ..plan.topology import TimeModel
+from ..planners.cost import Transfer
+from ..planners.reshard import plan_reshard
+from ..planners.topology import TimeModel
+from ..spmd.graph import Node
+from ..spmd.rules.rule import Choice, matmul_flops
 from .network import Array, Indices, Price, Table
 
 # Cost is time, in units of one byte on the topology's main link. Ties go to fewer bytes, then to fewer

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from ..partition.graph import Node, Region, Value
-from ..partition.propagate import edges
+from ..spmd.graph import Node, Region, Value
+from ..spmd.read.propagate import edges
 
 _MAX_UPDATE_LENGTH = 16
 

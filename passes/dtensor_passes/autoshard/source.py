@@ -9,14 +9,14 @@ from dtensor_dialect.errors import Error, op_error
 from dtensor_dialect.limits import MAX_FUNCTION_COPIES
 from dtensor_dialect.walk import all_ops, ops_named
 
-from ..partition.annotations import HLO, SDY
-from ..partition.graph import Node, Region, prune
-from ..partition.prepare import Prepared, prepare
-from ..partition.program import is_entry
-from ..partition.propagate import propagate, spread_manual_axes
-from ..partition.read import Reader
-from ..partition.rules import RuleBook
-from ..partition.unshard import is_constraint, strip_annotations
+from ..spmd.graph import Node, Region, prune
+from ..spmd.materialize.program import is_entry
+from ..spmd.read.annotations import HLO, SDY
+from ..spmd.read.prepare import Prepared, prepare
+from ..spmd.read.propagate import propagate, spread_manual_axes
+from ..spmd.read.reader import Reader
+from ..spmd.read.unshard import is_constraint, strip_annotations
+from ..spmd.rules import RuleBook
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ from dtensor_dialect import axes as ax
 from dtensor_dialect.axes import Axes
 from dtensor_dialect.sharding import Sharding
 
-from ..partition.choose import make_choice
-from ..partition.graph import Node
-from ..partition.rule import Choice, Rule
-from ..plan.factors import Assignment
+from ..planners.factors import Assignment
+from ..spmd.decide.choose import make_choice
+from ..spmd.graph import Node
+from ..spmd.rules.rule import Choice, Rule
 
 _MAX_ASSIGNMENTS, _MAX_ORDERED = 700, 130
 

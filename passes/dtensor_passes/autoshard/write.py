@@ -16,10 +16,10 @@ from dtensor_dialect.sdy_sharding import SdyMesh
 from dtensor_dialect.sharding import Sharding
 from dtensor_dialect.walk import all_ops, ancestors
 
-from ..optimize.trips import yielded
-from ..partition.annotations import HLO, SDY, WRITTEN
-from ..partition.graph import COPY, Node, Value
-from ..partition.unshard import as_dict, is_constraint, strip_annotations, unannotated
+from ..analysis.trips import yielded
+from ..spmd.graph import COPY, Node, Value
+from ..spmd.read.annotations import HLO, SDY, WRITTEN
+from ..spmd.read.unshard import as_dict, is_constraint, strip_annotations, unannotated
 from .decisions import Decisions
 from .network import Labels
 from .source import Source, bypass

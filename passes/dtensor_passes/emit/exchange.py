@@ -12,7 +12,7 @@ from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.axes import Axes
 from dtensor_dialect.sharding import Sharding
 
-from ..plan.exchange import Block, Exchange, Round
+from ..planners.exchange import Block, Exchange, Round
 from .groups import spell_groups
 from .local import LocalOps, element_of, shape_of
 

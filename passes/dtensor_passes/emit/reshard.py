@@ -10,8 +10,8 @@ from dtensor_dialect import ops
 from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.axes import Axes
 
-from ..plan.reshard import ReshardPlan
-from ..plan.steps import Defer, Permute, Retile, Shuffle, Spread
+from ..planners.reshard import ReshardPlan
+from ..planners.steps import Defer, Permute, Retile, Shuffle, Spread
 from .exchange import emit_exchange
 from .groups import spell_groups
 from .local import LocalOps, element_of, identity, shape_of

@@ -9,13 +9,13 @@ from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.reader import reason_of
 from dtensor_dialect.reshard import find_reshards
 
-from ..emit.hlo import HloOps
 from ..emit.local import LocalOps
 from ..emit.reshard import emit_reshard
+from ..emit.stablehlo import HloOps
 from ..emit.tensorflow import TensorFlowOps
 from ..emit.tf import TfOps
-from ..plan.cost import model_for
-from ..plan.reshard import plan_reshard
+from ..planners.cost import model_for
+from ..planners.reshard import plan_reshard
 from .calls import functions_around
 from .device_ids import add_device_ids, has_device_id
 

@@ -21,7 +21,7 @@ from dtensor_dialect.limits import MAX_DEVICES
 from dtensor_dialect.mesh import Mesh
 from dtensor_dialect.reader import find_collectives, reason_of
 from dtensor_dialect.walk import ops_named
-from dtensor_passes.emit.hlo import HloOps
+from dtensor_passes.emit.stablehlo import HloOps
 from dtensor_passes.lowering.target import Target, division_type, is_static
 
 # Booleans use maximum and minimum too: XLA's CPU back end has no `or` and `and` reducers for every type.

@@ -15,8 +15,8 @@ from dataclasses import dataclass
 
 from dtensor_dialect._jaxlib import ir
 
+from ..analysis.purity import is_pure
 from .program import Site, bytes_of, identity
-from .purity import is_pure
 
 _PATIENCE = 3  # collectives in a row that cannot join, before a batch is closed
 _REACH = 8  # ops taken along for each member

@@ -13,9 +13,9 @@ from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.attributes import constant_of
 from dtensor_dialect.walk import is_unused
 
+from ..analysis.trips import runs_at_least, yielded
 from .program import Program, Site, bytes_of, sole_user
 from .terms import WIDENING, Casts, Term, combines, follow, is_linear, reduce_later
-from .trips import runs_at_least, yielded
 
 _LOOPS = ("stablehlo.while", "tf.WhileRegion")
 _REPEAT = ("stablehlo.broadcast_in_dim", "stablehlo.reshape", "stablehlo.convert", "tf.BroadcastTo", "tf.Identity")

@@ -8,8 +8,8 @@ from collections.abc import Hashable
 from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.walk import all_ops, ancestors, is_unused
 
+from ..analysis.purity import is_pure
 from .program import Program, Site, attributes_of, identity, inherit
-from .purity import is_pure
 
 
 def remove_dead(program: Program) -> None:

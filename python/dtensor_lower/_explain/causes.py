@@ -16,13 +16,13 @@ from dtensor_dialect.reader import KINDS, RESHARDS, reason_of
 from dtensor_dialect.sharding import Sharding
 from dtensor_dialect.walk import ops_named
 from dtensor_passes.optimize.program import bytes_of
-from dtensor_passes.partition.annotations import Annotations
-from dtensor_passes.partition.engine import Engine, Observer
-from dtensor_passes.partition.graph import Node, Region, Value
-from dtensor_passes.partition.prepare import Prepared, as_dict
-from dtensor_passes.partition.program import Entry
-from dtensor_passes.partition.rule import Choice
-from dtensor_passes.partition.spmd_partition import SpmdPartition
+from dtensor_passes.spmd.graph import Node, Region, Value
+from dtensor_passes.spmd.materialize.engine import Engine, Observer
+from dtensor_passes.spmd.materialize.program import Entry
+from dtensor_passes.spmd.read.annotations import Annotations
+from dtensor_passes.spmd.read.prepare import Prepared, as_dict
+from dtensor_passes.spmd.rules.rule import Choice
+from dtensor_passes.spmd.spmd_partition import SpmdPartition
 
 from .report import Work
 from .source import Place, name_of, place_of

@@ -9,8 +9,8 @@ from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.errors import op_error
 from dtensor_dialect.limits import MAX_INLINED_OPS
 from dtensor_dialect.walk import all_ops
+from dtensor_passes.analysis.trips import yielded
 from dtensor_passes.optimize.program import bytes_of
-from dtensor_passes.optimize.trips import yielded
 
 from .traffic import KERNELS, LOOPS, blocks_of, entry_of
 

@@ -15,7 +15,7 @@ from dtensor_dialect.reader import KINDS, RESHARDS, find_collectives
 from dtensor_dialect.sharding import Sharding
 from dtensor_dialect.walk import ops_named
 from dtensor_lower._pass_manager import PassManager
-from dtensor_passes.plan.topology import Topology
+from dtensor_passes.planners.topology import Topology
 
 from .causes import Causes, Reshard, WatchedPartition, type_text
 from .memory import live_bytes

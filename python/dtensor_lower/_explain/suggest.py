@@ -16,9 +16,9 @@ from dtensor_dialect.errors import Error
 from dtensor_dialect.sharding import Sharding
 from dtensor_dialect.walk import all_ops
 from dtensor_lower._parse import copy_of
-from dtensor_passes.partition.annotations import HLO, SDY
-from dtensor_passes.partition.graph import Node, Value
-from dtensor_passes.partition.prepare import as_dict
+from dtensor_passes.spmd.graph import Node, Value
+from dtensor_passes.spmd.read.annotations import HLO, SDY
+from dtensor_passes.spmd.read.prepare import as_dict
 
 from .causes import SITE, Causes
 from .plan import Plan

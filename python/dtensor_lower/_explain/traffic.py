@@ -13,10 +13,10 @@ from dtensor_dialect.errors import Error, op_error
 from dtensor_dialect.limits import MAX_INLINED_OPS
 from dtensor_dialect.mesh import Mesh
 from dtensor_dialect.replica_groups import GROUPED, tabulate_replica_groups
+from dtensor_passes.analysis.trips import trip_count
 from dtensor_passes.lowering.calls import main_function
 from dtensor_passes.optimize.program import bytes_of
-from dtensor_passes.optimize.trips import trip_count
-from dtensor_passes.plan.cost import received_bytes
+from dtensor_passes.planners.cost import received_bytes
 
 KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "collective_permute", "collective_broadcast")
 KERNELS = {f"stablehlo.{kind}": kind for kind in KINDS}

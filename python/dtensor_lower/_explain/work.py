@@ -6,9 +6,9 @@ import functools
 
 from dtensor_dialect import axes as ax
 from dtensor_dialect._jaxlib import ir
-from dtensor_passes.optimize.trips import trip_count
-from dtensor_passes.partition.graph import Node
-from dtensor_passes.partition.rule import Choice, matmul_flops
+from dtensor_passes.analysis.trips import trip_count
+from dtensor_passes.spmd.graph import Node
+from dtensor_passes.spmd.rules.rule import Choice, matmul_flops
 
 from .report import Work
 from .traffic import LOOPS

@@ -12,7 +12,7 @@ from dtensor_dialect.limits import MAX_RUN_DEVICES
 from dtensor_lower._parse import parse
 from dtensor_lower.runtime.isolation import call_isolated
 from dtensor_passes.optimize.program import bytes_of, sole_user
-from dtensor_passes.plan.cost import received_bytes
+from dtensor_passes.planners.cost import received_bytes
 
 from .report import Xla, number, totals
 from .traffic import Kernel, kernels_of

@@ -47,7 +47,7 @@ def _by_device(arguments: list[np.ndarray], ids: tuple[int, ...], path: str) -> 
 
 def _verify(parser: Flags, flags: argparse.Namespace) -> int:
     from dtensor_lower._verify import verify
-    from dtensor_passes.partition.spmd_partition import SpmdPartition
+    from dtensor_passes.spmd.spmd_partition import SpmdPartition
 
     if flags.output or flags.engine == "tf":
         parser.error("--verify runs on XLA and saves no results")

@@ -22,7 +22,7 @@ import dtensor_lower
 from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.errors import Error
 from dtensor_lower.jax._swap import Rewrite, global_module, swap_body
-from dtensor_passes.partition.spmd_partition import SpmdPartition
+from dtensor_passes.spmd.spmd_partition import SpmdPartition
 
 # Set while one of our functions is called or lowered. JAX lowers an enclosing `jax.jit` after that has ended.
 _outermost = contextvars.ContextVar("outermost", default=False)

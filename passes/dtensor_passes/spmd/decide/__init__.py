@@ -1,0 +1,1 @@
+"""Decides how each op runs and how each value moves. The outcome is a `Plan`."""

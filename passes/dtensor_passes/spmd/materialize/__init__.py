@@ -1,0 +1,1 @@
+"""Builds the per-device program that a plan describes. Nothing here chooses."""

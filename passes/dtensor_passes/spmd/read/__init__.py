@@ -1,0 +1,1 @@
+"""The front end: reads a module, with its annotations, into a graph."""

@@ -1,0 +1,136 @@
+"""Propagates `mhlo.sharding` annotations with the factor rules, forward and backward."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from dtensor_dialect import axes as ax
+from dtensor_dialect.errors import op_error
+
+from ...planners.factors import Assignment
+from ..graph import COPY, Node, Region, Value
+from ..rules.elementwise import aligned
+from ..rules.rule import Rule
+
+_PER_DEVICE = {f"stablehlo.{name}" for name in ("partition_id", "all_gather", "all_reduce", "all_to_all")}
+_PER_DEVICE |= {f"stablehlo.{name}" for name in ("collective_broadcast", "collective_permute", "reduce_scatter")}
+_INDEXED = ("stablehlo.gather", "stablehlo.scatter")
+
+
+class Edge(NamedTuple):
+    """Values whose shardings a rule ties together."""
+
+    node: Node
+    rule: Rule | None
+    operands: list[Value]
+    results: list[Value]
+
+
+def edges(body: Region) -> Iterator[Edge]:
+    def same(node: Node, sources: list[Value], targets: list[Value]) -> Edge:
+        return Edge(node, aligned(targets[0].shape, len(sources), len(targets)), sources, targets)
+
+    for node in body.walk():
+        if node.name == "stablehlo.while":
+            condition, step = node.regions
+            for i, result in enumerate(node.results):
+                yield same(
+                    node, [node.operands[i], step.results[i]], [result, condition.arguments[i], step.arguments[i]]
+                )
+        elif node.regions:
+            for i, result in enumerate(node.results):
+                yield same(node, [region.results[i] for region in node.regions], [result])
+        elif node.name == "stablehlo.optimization_barrier":
+            yield from (same(node, [operand], [result]) for operand, result in zip(node.operands, node.results))
+        else:
+            yield Edge(node, node.rules[0] if node.rules else None, node.operands, node.results)
+
+
+def spread_manual_axes(body: Region, devices: int) -> None:
+    """A value is manual wherever one of its inputs is."""
+    everything, changed = ax.strided(devices, devices), True
+    found = [edge for edge in edges(body) if edge.node.name not in ("enter", "leave")]
+    while changed:
+        changed = False
+        for node, rule, operands, results in found:
+            inputs = [v for v in operands if not v.depth and v.tensor.element]
+            if node.regions:  # Where devices take different paths, all that they compute differs.
+                inputs += [
+                    node.regions[0].results[0] if node.name == "stablehlo.while" else node.operands[0],
+                    results[0],
+                ]
+            manual = max((v.sharding.manual for v in inputs), key=len, default=())
+            if not manual and node.name in _PER_DEVICE and not node.manual and _crosses_partitions(node):
+                manual = everything
+            for value in results:
+                if ax.count(value.sharding.manual) >= ax.count(manual) or not value.tensor.element:
+                    continue
+                if not value.bound:
+                    value.sharding, changed = value.sharding._replace(manual=manual), True
+                elif rule:
+                    raise op_error(node.op, "has a manual operand but a result whose sharding is not manual")
+
+
+def _crosses_partitions(node: Node) -> bool:
+    return node.name == "stablehlo.partition_id" or "channel_handle" in node.op.attributes
+
+
+def propagate(body: Region) -> None:
+    """Ops that keep their shape go first, then those that change it, then broadcasts that add elements."""
+    found = [edge for edge in edges(body) if edge.rule]
+    touching: dict[Value, list[int]] = defaultdict(list)
+    for index, edge in enumerate(found):
+        for value in (*edge.operands, *edge.results):
+            touching[value].append(index)
+    ranks = [_rank(edge) for edge in found]
+    for stage in range(4):
+        queued = {index for index, rank in enumerate(ranks) if rank <= stage}
+        queue = deque(sorted(queued))
+        while queue:
+            queued.remove(index := queue.popleft())
+            for value in _settle(found[index]):
+                fresh = [i for i in dict.fromkeys(touching[value]) if ranks[i] <= stage and i not in queued]
+                queued.update(fresh)
+                queue.extend(fresh)
+
+
+def _rank(edge: Edge) -> int:
+    assert edge.rule
+    if edge.node.name == COPY:
+        return 0
+    if edge.node.name == "stablehlo.broadcast_in_dim":
+        return 3 if math.prod(edge.results[0].shape) > math.prod(edge.operands[0].shape) else 1
+    return 2 if edge.rule.heavy or edge.rule.reduced else 1
+
+
+def _settle(edge: Edge) -> Iterator[Value]:
+    """Extends each value's sharding by what its neighbours have, and yields those that change.
+
+    In a conflict the largest tensor wins, but indices win over their table: they carry the batch.
+    """
+    rule = edge.rule
+    assert rule
+    sides = [(v, dims, False) for v, dims in zip(edge.results, rule.results)]
+    sides += [(v, dims, True) for v, dims in zip(edge.operands, rule.operands)]
+    sides = [side for side in sides if side[0].bound or not side[0].depth]  # what is rebuilt ties nothing together
+    indices = edge.operands[len(edge.operands) // 2] if edge.node.name in _INDEXED else None
+    sides.sort(key=lambda side: (side[0] is not indices, -math.prod(side[0].shape)))
+    wishes = [rule.project(dims, v.sharding, operand=operand) for v, dims, operand in sides if v.sharding.tiled]
+    for value, dims, operand in sides if wishes else ():
+        if (value.open is not None and not value.open) or value.sharding.owner is not None:
+            continue
+        own, old = {f for dim in dims for f in dim}, value.sharding
+        relevant: list[Assignment] = [tuple(a if f in own else () for f, a in enumerate(wish)) for wish in wishes]
+        reserved = edge.node.manual + old.partial
+        merged = rule.merged([rule.project(dims, old, operand=operand), *relevant], reserved)
+        for d, axes in enumerate(rule.tiling(dims, merged, operand=operand)):
+            have = value.sharding.dims[d]
+            extends = len(axes) > len(have) and axes[: len(have)] == have and value.shape[d] > ax.count(have)
+            is_open = value.open is None or d in value.open
+            if extends and is_open and ax.independent(value.sharding.axes + axes[len(have) :]):
+                value.sharding = value.sharding.with_dim(d, axes)
+        if value.sharding != old:
+            yield value

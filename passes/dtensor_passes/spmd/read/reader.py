@@ -1,0 +1,350 @@
+"""Reads a function into a graph."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from dtensor_dialect import axes as ax
+from dtensor_dialect._jaxlib import ir
+from dtensor_dialect.axes import Axes
+from dtensor_dialect.errors import Error, op_error
+from dtensor_dialect.limits import MAX_REGION_DEPTH
+from dtensor_dialect.sharding import Sharding
+
+from ..graph import COPY, Node, Region, Tensor, Value
+from ..rules import RuleBook
+from ..rules.manual import boundary_rule
+from .annotations import HLO, SDY, WRITTEN, Annotation, unspecified_dims
+from .combiners import read_combiners
+from .prepare import BROADCAST, Prepared, is_disguised_broadcast
+from .unshard import is_constraint
+
+_MAX_REBUILD_DEPTH = 24
+
+Tree = Any
+"""A value, or a list of trees where the input has a tuple."""
+Scope = dict[ir.Value, Tree]
+
+
+def flatten(trees: Sequence[Tree]) -> list[Value]:
+    return [leaf for tree in trees for leaf in (flatten(tree) if isinstance(tree, list) else (tree,))]
+
+
+class Reader:
+    def __init__(self, prepared: Prepared, rules: RuleBook) -> None:
+        self.annotations, self.rules, self.by_shardy = prepared.annotations, rules, prepared.by_shardy
+        self.devices = prepared.annotations.devices
+        self.symbols = ir.SymbolTable(prepared.module)
+        self.nodes: list[Node] = []
+        self.manual: Axes = ()
+        self._tensors: dict[ir.Type, tuple[Tensor, Sharding]] = {}
+        self._combiners: dict[ir.Operation, tuple[str | None, ...]] = {}
+        self._depth = 0
+        self._special = {
+            "func.call": self._call,
+            "stablehlo.while": self._control,
+            "stablehlo.case": self._control,
+            "stablehlo.if": self._control,
+            "stablehlo.tuple": self._tuple,
+            "stablehlo.get_tuple_element": self._tuple,
+            "stablehlo.outfeed": self._outfeed,
+            "stablehlo.custom_call": self._custom_call,
+            "sdy.manual_computation": self._manual_computation,
+            "sdy.named_computation": self._named_computation,
+            "sdy.replicated_to_unreduced": self._constraint,
+            "sdy.sharded_to_unreduced": self._constraint,
+            "sdy.sharding_group": lambda op, operands, scope: [],
+            **dict.fromkeys(
+                ("sdy.sharding_constraint", "sdy.reshard", "sdy.propagation_barrier", "mhlo.copy"), self._constraint
+            ),
+        }
+
+    def function(self, function: ir.Operation) -> Region:
+        """An entry function. Each result is a copy that has the sharding it must leave in."""
+        self.nodes = []
+        block = self._body(function)
+        try:
+            arguments = [self._value(argument.type, None) for argument in block.arguments]
+            self._boundary(arguments, function, "arg_attrs")
+            returned = self._block(block, dict(zip(block.arguments, arguments)))
+            if len(flatten(returned)) != len(returned) or any(isinstance(tree, list) for tree in returned):
+                raise ValueError("returns a tuple; flatten it first")
+            terminator = block.operations[len(block.operations) - 1].operation
+            results = [self._copy(terminator, value) for value in returned]
+            self._boundary(results, function, "res_attrs")
+        except ValueError as error:
+            raise op_error(function, str(error)) from None
+        for value, result in zip(returned, results):
+            if self.by_shardy and not result.bound and result.sharding == self._tensor(result.tensor.type)[1]:
+                result.sharding = self.annotations.for_boundary(
+                    result.shape, value.sharding._replace(owner=None).with_partial(())
+                )
+        return Region(arguments, self.nodes, results)
+
+    def _boundary(self, values: list[Value], function: ir.Operation, key: str) -> None:
+        for index, (value, attributes) in enumerate(zip(values, function.attributes.get(key) or [{}] * len(values))):
+            name = next((name for name in (WRITTEN, HLO, SDY) if name in attributes), None)
+            try:
+                found = name and value.tensor.element and self.annotations.read(attributes[name], _ranks([value]))[0]
+            except ValueError as error:
+                if key == "res_attrs":
+                    raise ValueError(f"result {index}: {error}") from None
+                place = ir.Location.fused([self._body(function).arguments[index].location, function.location])
+                raise Error(f"'func.func' op argument {index}: {error}", place) from None
+            if found and name == SDY:
+                value.sharding = self.annotations.for_boundary(value.shape, found.sharding)
+            elif found:
+                value.bind(found.sharding)
+            value.open = frozenset()
+
+    def _body(self, function: ir.Operation) -> ir.Block:
+        if len(blocks := function.regions[0].blocks) != 1:
+            raise op_error(function, f"has {len(blocks)} blocks; partitioning needs a body of exactly one")
+        return blocks[0]
+
+    def _tensor(self, type_: ir.Type) -> tuple[Tensor, Sharding]:
+        found = self._tensors.get(type_)
+        if found is None:
+            tensor = Tensor.of(type_)
+            found = self._tensors[type_] = tensor, Sharding.replicated(self.devices, len(tensor.shape))
+        return found
+
+    def _value(self, type_: ir.Type, node: Node | None) -> Value:
+        tensor, sharding = self._tensors.get(type_) or self._tensor(type_)
+        return Value(tensor, sharding._replace(manual=self.manual) if self.manual else sharding, node)
+
+    def _tree(self, type_: ir.Type, node: Node) -> Tree:
+        if isinstance(type_, ir.TupleType):
+            return [self._tree(type_.get_type(i), node) for i in range(type_.num_types)]
+        return self._value(type_, node)
+
+    def _block(self, block: ir.Block, scope: Scope) -> list[Tree]:
+        ops = [view.operation for view in block]
+        self._depth += 1
+        if self._depth > MAX_REGION_DEPTH:
+            raise op_error(ops[0], f"is past the limit of regions and calls nested {MAX_REGION_DEPTH} deep")
+        for op in ops[:-1]:
+            inputs, outputs = op.operands, op.results
+            operands = [scope[inputs[i]] for i in range(len(inputs))]
+            try:
+                special = self._special.get(op.name)
+                results = special(op, operands, scope) if special else self._plain(op, operands)
+            except ValueError as error:
+                raise op_error(op, str(error)) from None
+            for i, result in enumerate(results):
+                scope[outputs[i]] = result
+        self._depth -= 1
+        return [scope[value] for value in ops[-1].operands]
+
+    def _plain(self, op: ir.Operation, operands: list[Tree]) -> list[Tree]:
+        name = op.name
+        node = Node("stablehlo.constant" if name in ("sdy.constant", "arith.constant") else name, op, operands)
+        outputs = op.results
+        if name == "stablehlo.custom_call":
+            trees = [self._tree(result.type, node) for result in outputs]
+            node.operands, node.results = flatten(operands), flatten(trees)
+        else:
+            trees = node.results = [self._value(outputs[i].type, node) for i in range(len(outputs))]
+        if len(op.regions):
+            if op not in self._combiners:
+                self._combiners[op] = read_combiners(op)
+            node.reducers = self._combiners[op]
+        self._annotate(node)
+        if name == "stablehlo.reshape" and is_disguised_broadcast(op, operands[0].shape, trees[0].shape):
+            node.name, node.annotations = "stablehlo.broadcast_in_dim", (*node.annotations, BROADCAST)
+        if name == "stablehlo.custom_call" and "sdy.sharding_rule" in op.attributes:
+            node.annotations += ("sdy.sharding_rule",)
+        self._add(node)
+        return trees
+
+    def _annotate(self, node: Node) -> None:
+        attributes, results = node.op.attributes, node.results
+        name, attr = SDY, attributes.get(SDY)
+        if attr is None:
+            name, attr = HLO, attributes.get(HLO)
+            if attr is None:
+                return
+        binds = name == HLO or WRITTEN in attributes
+        node.annotations = tuple(n for n in (HLO, SDY, WRITTEN) if n in attributes) if binds else (SDY,)
+        found = self.annotations.read(attr, _ranks(results) or (-1,), self.manual)
+        for value, annotation in zip(results, found):
+            if annotation and binds:
+                value.bind(annotation.sharding)
+            elif annotation:
+                value.sharding = annotation.sharding
+        if binds and len(owners := {annotation and annotation.sharding.owner for annotation in found}) == 1:
+            node.owner = owners.pop()
+
+    def _add(self, node: Node) -> None:
+        node.rules = rules = self.rules.for_node(node)
+        if rules and rules[0].cheap:
+            depth = 0
+            for operand in node.operands if 0 not in node.results[0].shape else ():
+                if not 0 < operand.depth < _MAX_REBUILD_DEPTH:
+                    break
+                depth = max(depth, operand.depth)
+            else:
+                node.results[0].depth = depth + 1
+        self.nodes.append(node)
+
+    def _copy(self, op: ir.Operation, value: Value, annotation: Annotation | None = None) -> Value:
+        node = Node(COPY, op, [value])
+        node.results = [self._value(value.tensor.type, node)]
+        if annotation:
+            node.results[0].bind(*annotation)
+        self._add(node)
+        return node.results[0]
+
+    def _constrained(
+        self, op: ir.Operation, trees: list[Tree], attr: ir.Attribute | None, open_dims: frozenset[int] | None = None
+    ) -> list[Tree]:
+        """The same trees, with each value bound to its sharding in `attr`."""
+        if attr is None:
+            return trees
+        found = iter(self.annotations.read(attr, _ranks(flatten(trees)), self.manual))
+
+        def bound(tree: Tree) -> Tree:
+            if isinstance(tree, list):
+                return [bound(child) for child in tree]
+            annotation = next(found)
+            if annotation and open_dims is not None:
+                annotation = annotation._replace(open_dims=open_dims)
+            if not annotation or tree.tensor.element is None:
+                return tree
+            says_nothing = tree.shape and len(annotation.open_dims) == len(tree.shape)
+            return tree if says_nothing and self.by_shardy else self._copy(op, tree, annotation)
+
+        return [bound(tree) for tree in trees]
+
+    def _written(self, attributes: Any) -> ir.Attribute | None:
+        """The annotation in an op's or argument's attributes, unless propagation put it there."""
+        name = SDY if WRITTEN in attributes and SDY in attributes else HLO
+        return attributes[name] if name in attributes else None  # noqa: SIM401  a DictAttr has no `get`
+
+    def _constraint(self, op: ir.Operation, operands: list[Tree], scope: Scope) -> list[Tree]:
+        if op.name.endswith("_to_unreduced"):
+            return self._constrained(op, operands, op.attributes["out_sharding"])
+        if op.name == "sdy.sharding_constraint" or (op.name == "sdy.reshard" and WRITTEN in op.attributes):
+            return self._constrained(op, operands, op.attributes["sharding"])
+        return self._constrained(op, operands, self._written(op.attributes), unspecified_dims(op))
+
+    def _tuple(self, op: ir.Operation, operands: list[Tree], scope: Scope) -> list[Tree]:
+        tree = operands if op.name == "stablehlo.tuple" else operands[0][op.attributes["index"].value]
+        return self._constrained(op, [tree], self._written(op.attributes))
+
+    def _call(self, op: ir.Operation, operands: list[Tree], scope: Scope) -> list[Tree]:
+        callee = self.symbols[op.attributes["callee"].value].operation
+
+        def declared(trees: list[Tree], key: str) -> Iterator[Tree]:
+            for tree, attributes in zip(trees, callee.attributes.get(key) or [{}] * len(trees)):
+                yield self._constrained(op, [tree], self._written(attributes))[0]
+
+        block = self._body(callee)
+        returned = self._inlined(op, block, dict(zip(block.arguments, declared(operands, "arg_attrs"))))
+        return self._constrained(op, list(declared(returned, "res_attrs")), self._written(op.attributes))
+
+    def _named_computation(self, op: ir.Operation, operands: list[Tree], scope: Scope) -> list[Tree]:
+        block = op.regions[0].blocks[0]
+        return self._inlined(op, block, dict(zip(block.arguments, operands)))
+
+    def _inlined(self, call: ir.Operation, block: ir.Block, scope: Scope) -> list[Tree]:
+        first, site = len(self.nodes), (call.location,)
+        returned = self._block(block, scope)
+        for node in Region([], self.nodes[first:], []).walk():
+            node.calls += site
+        return returned
+
+    def _control(self, op: ir.Operation, operands: list[Tree], scope: Scope) -> list[Tree]:
+        node, outer = Node(op.name, op, operands), self.nodes
+        node.results = [self._value(result.type, node) for result in op.results]
+        self._annotate(node)
+        blocks = [region.blocks[0] for region in op.regions]
+        # What a loop only hands on, and every device can build, need not be carried in any one sharding.
+        rebuilt = {}
+        if op.name == "stablehlo.while":
+            handed_on = blocks[1].operations[len(blocks[1].operations) - 1].operands
+            rebuilt = {i: v for i, v in enumerate(operands) if v.depth and handed_on[i] == blocks[1].arguments[i]}
+        for block in blocks:
+            self.nodes = []
+            arguments = [Value(result.tensor, result.sharding) for result in node.results[: len(block.arguments)]]
+            scope.update(zip(block.arguments, (rebuilt.get(i, value) for i, value in enumerate(arguments))))
+            returned = self._block(block, scope)
+            node.regions += (Region(arguments, self.nodes, returned),)
+        self.nodes = outer
+        outer.append(node)
+        return node.results
+
+    def _outfeed(self, op: ir.Operation, operands: list[Tree], scope: Scope) -> list[Tree]:
+        """An outfeed's annotation is about the data that it sends."""
+        attr = self._written(op.attributes)
+        node = Node(op.name, op, [*self._constrained(op, operands[:-1], attr), operands[-1]])
+        node.results, node.annotations = [self._value(op.result.type, node)], (HLO, SDY, WRITTEN)
+        self.nodes.append(node)
+        return node.results
+
+    def _custom_call(self, op: ir.Operation, operands: list[Tree], scope: Scope) -> list[Tree]:
+        target = op.attributes["call_target_name"].value
+        if is_constraint(op):
+            return self._constraint(op, operands, scope)
+        if target not in ("SPMDFullToShardShape", "SPMDShardToFullShape"):
+            return self._plain(op, operands)
+        if len(operands) != 1 or len(op.results) != 1 or HLO not in op.attributes:
+            raise ValueError(f"@{target} needs one operand, one result and an {HLO}")
+        (annotation,) = self.annotations.read(op.attributes[HLO], (len(self._tensor(op.result.type)[0].shape),))
+        if target == "SPMDFullToShardShape" and annotation:
+            sizes = zip(operands[0].shape, self._tensor(op.result.type)[0].shape)
+            shards = math.prod(-(-whole // part) for whole, part in sizes if part)
+            if shards > ax.count(annotation.sharding.manual):
+                raise ValueError(f"@{target} cuts its operand in {shards}, so it must be manual on that many devices")
+        result = self._cross(op, operands[0], op.result.type, annotation, None, target == "SPMDFullToShardShape")
+        result.open = unspecified_dims(op)
+        return [result]
+
+    def _manual_computation(self, op: ir.Operation, operands: list[Tree], scope: Scope) -> list[Tree]:
+        block, outside = op.regions[0].blocks[0], self.manual
+        inside = ax.ordered(outside + self.annotations.manual_axes(op))
+
+        def within(annotation: Any) -> Annotation:
+            dims = tuple(tuple(a for a in axes if a not in inside) for axes in annotation.sharding.dims)
+            return Annotation(Sharding(self.devices, dims, manual=inside))
+
+        entering = self.annotations.read(op.attributes["in_shardings"], _ranks(operands), outside)
+        arguments = [
+            self._cross(op, value, argument.type, within(annotation), annotation, True)
+            for value, argument, annotation in zip(operands, block.arguments, entering)
+        ]
+        self.manual = inside
+        returned = self._block(block, dict(zip(block.arguments, arguments)))
+        self.manual = outside
+        leaving = self.annotations.read(op.attributes["out_shardings"], _ranks(returned), outside)
+        return [
+            self._cross(op, value, result.type, annotation, None, False)
+            for value, result, annotation in zip(returned, op.results, leaving)
+        ]
+
+    def _cross(
+        self,
+        op: ir.Operation,
+        value: Value,
+        type_: ir.Type,
+        annotation: Annotation | None,
+        outside: Annotation | None,
+        inward: bool,
+    ) -> Value:
+        """The same data on the other side of a manual region's border."""
+        if value.tensor.element is None:
+            return value
+        node = Node("enter" if inward else "leave", op, [value])
+        node.results = [result := self._value(type_, node)]
+        if annotation:
+            result.bind(annotation.sharding)
+        outer, inner = (value, result) if inward else (result, value)
+        node.rules = (boundary_rule(outer.shape, outside.sharding if outside else outer.sharding, inner.shape, inward),)
+        self.nodes.append(node)
+        return result
+
+
+def _ranks(values: Sequence[Value]) -> tuple[int, ...]:
+    return tuple([-1 if value.tensor.element is None else len(value.shape) for value in values])

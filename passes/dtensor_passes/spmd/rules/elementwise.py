@@ -1,0 +1,142 @@
+"""Ops in which each result element depends on one element of each operand, or on none."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from dtensor_dialect._jaxlib import ir
+from dtensor_dialect.sharding import Shape
+
+from ..graph import COPY, Node, splat_of
+from ..read.unshard import plain_constant
+from .book import numbers, rules_for, table_for
+from .rule import Rule, Site
+
+_STABLEHLO = """abs and atan2 cbrt ceil clamp compare complex convert cosine count_leading_zeros divide exponential
+    exponential_minus_one floor is_finite log log_plus_one logistic maximum minimum multiply not or popcnt power
+    reduce_precision remainder round_nearest_afz round_nearest_even rsqrt select shift_left shift_right_arithmetic
+    shift_right_logical sign sine sqrt tan tanh xor uniform_dequantize bitcast_convert map real imag
+    exp2 fma log2"""
+_CHLO = """acos acosh asin asinh atan atanh bessel_i1e conj cosh digamma erf erf_inv erfc is_inf is_neg_inf is_pos_inf
+    lgamma mulhi next_after polygamma sinh square tan zeta"""
+_OTHERS = (
+    "mhlo.erf mhlo.acos mhlo.acosh mhlo.asin mhlo.asinh mhlo.atanh mhlo.cosh mhlo.sinh @mhlo.erf @LayoutConstraint"
+)
+
+
+@functools.lru_cache(4096)
+def aligned(shape: Shape, operands: int, results: int) -> Rule:
+    """Tensors of one shape that are best sharded alike."""
+    dims = tuple((d,) for d in range(len(shape)))
+    return Rule(shape, (dims,) * operands, (dims,) * results)
+
+
+def _pointwise(node: Node, kind: type[Rule] = Rule, linear: tuple[int, ...] = ()) -> list[Rule]:
+    """A scalar operand has no dimensions, and a bitcast between widths has one more on one side."""
+    values, table = node.operands + node.results, table_for(node)
+    shapes = sorted((value.shape for value in values if value.shape), key=len)
+    for d, size in enumerate(shapes[0] if shapes else ()):
+        if node.results[0].shape and (node.name != "stablehlo.bitcast_convert" or node.operands[0].shape):
+            table.add(size, *((t, d) for t, value in enumerate(values) if value.shape))
+    return [kind(*table.split(len(node.operands)), linear=linear, cheap=True)]
+
+
+@rules_for(f"{_STABLEHLO} {' '.join(f'chlo.{name}' for name in _CHLO.split())} {_OTHERS}")
+def elementwise(node: Node) -> list[Rule]:
+    """Any dimension, with no traffic. A pending sum passes through a product or quotient with a finite constant."""
+    return _pointwise(node)
+
+
+@rules_for("add subtract negate")
+def additive(node: Node) -> list[Rule]:
+    """Any dimension, with no traffic. Pending sums are added first and reduced once."""
+    return _pointwise(node, linear=tuple(range(len(node.operands))))
+
+
+class _Copy(Rule):
+    def emit(self, site: Site) -> Sequence[ir.Value]:
+        return site.operands
+
+
+@rules_for(COPY)
+def copy(node: Node) -> list[Rule]:
+    """A sharding constraint: the value is resharded as annotated."""
+    return _pointwise(node, _Copy)
+
+
+@rules_for("transpose", "permutation")
+def transpose(node: Node) -> list[Rule]:
+    """Any dimension, with no traffic."""
+    table = table_for(node)
+    for d, source in enumerate(numbers(node, "permutation")):
+        table.add(node.results[0].shape[d], (0, source), (1, d))
+    return [Rule(*table.split(1), linear=(0,), cheap=True)]
+
+
+@rules_for("broadcast_in_dim broadcast", "broadcast_dimensions")
+def broadcast(node: Node) -> list[Rule]:
+    """Built where it is needed, in the sharding that is needed; only its operand ever moves."""
+    old, new, table = node.operands[0].shape, node.results[0].shape, table_for(node)
+    targets = numbers(node, "broadcast_dimensions", range(len(new) - len(old), len(new)))
+    for d, size in enumerate(new):
+        kept = [(0, targets.index(d))] if d in targets and old[targets.index(d)] == size else []
+        table.add(size, (1, d), *kept)
+    return [
+        _Broadcast(*table.split(1), cheap=True)
+        if node.name == "stablehlo.broadcast"
+        else Rule(*table.split(1), cheap=True)
+    ]
+
+
+class _Broadcast(Rule):
+    def emit(self, site: Site) -> Sequence[ir.Value]:
+        (x,), rank = site.operands, len(site.shape)
+        return [site.b.broadcast(x, site.shape, range(rank - x.type.rank, rank))]
+
+
+class _Constant(Rule):
+    def emit(self, site: Site) -> Sequence[ir.Value]:
+        b, tensor, op = site.b, site.node.results[0].tensor, site.node.op
+        if site.shape == tensor.shape:
+            return [plain_constant(op, b.ip)]
+        one = ir.DenseElementsAttr.get_splat(
+            ir.RankedTensorType.get([], tensor.element), op.attributes["value"].get_splat_value()
+        )
+        return [b.broadcast(b.op("constant", [], tensor.element, value=one), site.shape, [])]
+
+
+class _Iota(Rule):
+    def emit(self, site: Site) -> Sequence[ir.Value]:
+        b, shape, dim = site.b, site.shape, site.node.op.attributes["iota_dimension"].value
+        offset, element = b.coordinate(site.choice.axes[dim], shape[dim]), site.node.results[0].tensor.element
+        if isinstance(offset, int):
+            return [b.iota(shape, dim, element)]
+        line = b.like("add", b.iota([shape[dim]], 0), b.broadcast(offset, [shape[dim]], []))
+        return [b.broadcast(b.convert(line, element), shape, [dim])]
+
+
+def generated(node: Node, kind: type[Rule], **fields: Any) -> list[Rule]:
+    table = table_for(node)
+    for d, size in enumerate(node.results[0].shape):
+        table.add(size, (-1, d))
+    return [kind(*table.split(len(node.operands)), **fields)]
+
+
+@rules_for("constant", None)
+def constant(node: Node) -> list[Rule]:
+    """Never moved: each device builds its own part, as it does for whatever cheap ops compute from constants alone."""
+    shape = node.results[0].shape
+    return [_constant(shape, bool(shape) and splat_of(node.results[0]) is not None)]
+
+
+@functools.lru_cache(4096)
+def _constant(shape: Shape, is_splat: bool) -> Rule:
+    return _Constant(shape * is_splat, (), (tuple((d,) * is_splat for d in range(len(shape))),), cheap=True)
+
+
+@rules_for("iota")
+def iota(node: Node) -> list[Rule]:
+    """Never moved: each device counts from its own offset."""
+    return generated(node, _Iota, cheap=True)
