@@ -28,7 +28,11 @@ from jaxlib.mlir._mlir_libs import _chlo, _jax_mlir_ext, _mlirHlo, _sdy, _stable
 
 from dtensor_dialect.errors import Error, describe_location
 
-__all__ = ["ir", "make_context", "native_error", "run_native"]
+__all__ = ["chlo", "ir", "make_context", "native_error", "run_native", "sdy", "stablehlo"]
+
+# The typed attribute classes of each dialect, such as `stablehlo.DotDimensionNumbers`. These are the native modules:
+# their namesakes in `jaxlib.mlir.dialects` add a class for each op, which is slow to import.
+chlo, sdy, stablehlo = _chlo, _sdy, _stablehlo
 
 # Whenever the bindings hand out an op they import its dialect's Python module, and they do not remember a failure.
 # An empty module for each unregistered dialect makes `value.owner` a hundred times faster.
