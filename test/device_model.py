@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dtensor_dialect.reader import KINDS, Reader
+from dtensor_dialect.reader import KINDS, CollectiveReader
 from dtensor_dialect.walk import ops_named
 from dtensor_passes.planners.cost import received_bytes
 
@@ -38,7 +38,7 @@ def run(module, arguments, devices):
     """`arguments` is indexed [argument][device id], and the ids are 0 to `devices` - 1."""
     (main,) = ops_named(module, ("func.func",))
     outcome = Run([])
-    outcome.results = _block(main.regions[0].blocks[0], arguments, {}, devices, outcome, Reader())
+    outcome.results = _block(main.regions[0].blocks[0], arguments, {}, devices, outcome, CollectiveReader())
     return outcome
 
 

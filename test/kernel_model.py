@@ -10,7 +10,7 @@ import numpy as np
 
 from collective_cases import reduce
 from dtensor_lower.runtime.tensorflow import apply_op, tf
-from dtensor_passes.lowering.kernels import KERNELS
+from dtensor_passes.lowering.tensorflow.kernels import KERNELS
 
 
 def _host_groups(operands, seen):

@@ -24,7 +24,7 @@ from dtensor_dialect.mesh import Mesh
 Axes = str | Sequence[str] | None
 
 
-class Options(TypedDict, total=False):
+class BuilderOptions(TypedDict, total=False):
     """The keywords that every collective's builder takes."""
 
     groups: ArrayLike | Groups | None
@@ -34,36 +34,40 @@ class Options(TypedDict, total=False):
     ip: ir.InsertionPoint | None
 
 
-def all_reduce(x: Any, mesh: Mesh, axes: Axes = None, *, reduce_op: str = "Add", **options: Unpack[Options]) -> Any:
+def all_reduce(
+    x: Any, mesh: Mesh, axes: Axes = None, *, reduce_op: str = "Add", **options: Unpack[BuilderOptions]
+) -> Any:
     """Every device gets the reduction of its group's operands."""
     return _build("all_reduce", x, mesh, axes, {"reduce_op": reduce_op}, **options)
 
 
-def all_gather(x: Any, mesh: Mesh, axes: Axes = None, *, dim: int, **options: Unpack[Options]) -> Any:
+def all_gather(x: Any, mesh: Mesh, axes: Axes = None, *, dim: int, **options: Unpack[BuilderOptions]) -> Any:
     """Every device gets its group's operands, concatenated along `dim` in rank order."""
     return _build("all_gather", x, mesh, axes, {"dim": dim}, **options)
 
 
-def all_scatter(x: Any, mesh: Mesh, axes: Axes = None, *, dim: int, **options: Unpack[Options]) -> Any:
+def all_scatter(x: Any, mesh: Mesh, axes: Axes = None, *, dim: int, **options: Unpack[BuilderOptions]) -> Any:
     """Every device keeps its own slice of its own operand along `dim`. Nothing moves."""
     return _build("all_scatter", x, mesh, axes, {"dim": dim}, **options)
 
 
 def reduce_scatter(
-    x: Any, mesh: Mesh, axes: Axes = None, *, dim: int, reduce_op: str = "Add", **options: Unpack[Options]
+    x: Any, mesh: Mesh, axes: Axes = None, *, dim: int, reduce_op: str = "Add", **options: Unpack[BuilderOptions]
 ) -> Any:
     """An all_reduce followed by an all_scatter."""
     return _build("reduce_scatter", x, mesh, axes, {"dim": dim, "reduce_op": reduce_op}, **options)
 
 
 def all_to_all(
-    x: Any, mesh: Mesh, axes: Axes = None, *, split_dim: int, concat_dim: int, **options: Unpack[Options]
+    x: Any, mesh: Mesh, axes: Axes = None, *, split_dim: int, concat_dim: int, **options: Unpack[BuilderOptions]
 ) -> Any:
     """Rank r gets slice r along `split_dim` of each operand in its group, concatenated along `concat_dim`."""
     return _build("all_to_all", x, mesh, axes, {"split_dim": split_dim, "concat_dim": concat_dim}, **options)
 
 
-def collective_permute(x: Any, mesh: Mesh, axes: Axes = None, *, pairs: ArrayLike, **options: Unpack[Options]) -> Any:
+def collective_permute(
+    x: Any, mesh: Mesh, axes: Axes = None, *, pairs: ArrayLike, **options: Unpack[BuilderOptions]
+) -> Any:
     """Each (source, target) pair sends the operand; a device that is no target gets zeros.
 
     Pairs hold ranks within each group, or mesh positions if no groups are given.

@@ -35,11 +35,11 @@ def reason_of(op: ir.Operation) -> str | None:
 
 def find_collectives(root: ir.Module | ir.Operation, lenient: bool = False) -> list[tuple[ir.Operation, Collective]]:
     """The collectives and `device_id` ops under `root`, in program order."""
-    reader = Reader(lenient)
+    reader = CollectiveReader(lenient)
     return [(op, reader.read(op)) for op in ops_named(root, KINDS)]
 
 
-class Reader:
+class CollectiveReader:
     """Describes ops, once for each distinct set of attributes and types.
 
     It remembers values and blocks by address, so make a new one after erasing constants or clusters.

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dtensor_dialect import tf_spelling
 from dtensor_dialect._jaxlib import ir, native_error
 from dtensor_dialect.errors import op_error
-from dtensor_dialect.reader import KINDS, Reader
+from dtensor_dialect.reader import KINDS, CollectiveReader
 from dtensor_dialect.walk import all_ops
 
 
@@ -27,7 +27,7 @@ _VERIFIERS: dict[str, Callable[[ir.Operation], None]] = {
 
 
 def verify(module: ir.Module, lenient: bool = False) -> None:
-    """Raises a located `Error` for the first invalid op. `lenient` is as for `Reader`."""
+    """Raises a located `Error` for the first invalid op. `lenient` is as for `CollectiveReader`."""
     try:
         module.operation.verify()
     except ir.MLIRError as error:
@@ -36,7 +36,7 @@ def verify(module: ir.Module, lenient: bool = False) -> None:
     names = [op.name for op in ops]
     if any(name.startswith(("tf.", "tf_device.")) for name in set(names)):
         _check_dominance(ops)
-    reader = Reader(lenient)
+    reader = CollectiveReader(lenient)
     for op, name in zip(ops, names):
         if name in KINDS:
             reader.read(op)

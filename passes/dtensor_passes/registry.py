@@ -21,7 +21,7 @@ BUILT_IN_TARGETS = ("tf", "stablehlo")
 TARGETS: dict[str, Lowering] = {}
 _RULES: dict[str, RuleText] = {}
 
-_PRESETS = "dtensor_passes.lowering.presets"
+_PRESETS = "dtensor_passes.tf_compat.lowering"
 _PASSES: dict[str, str | type] = {
     "auto-shard": "dtensor_passes.autoshard.auto_shard:AutoShard",
     "spmd-partition": "dtensor_passes.spmd.spmd_partition:SpmdPartition",
@@ -37,9 +37,9 @@ _PASSES: dict[str, str | type] = {
     "dtensor-reduce-scatter-lowering": f"{_PRESETS}:ReduceScatterLowering",
     "dtensor-collective-type-lowering": f"{_PRESETS}:CollectiveTypeLowering",
     "dtensor-mixed-precision-reduce": f"{_PRESETS}:MixedPrecisionReduce",
-    "dtensor-allreduce-sum-optimization": "dtensor_passes.optimize.presets:SumOptimization",
-    "dtensor-allreduce-scatter-optimization": "dtensor_passes.optimize.presets:ScatterOptimization",
-    "dtensor-allreduce-combine-optimization": "dtensor_passes.optimize.presets:CombineOptimization",
+    "dtensor-allreduce-sum-optimization": "dtensor_passes.tf_compat.optimize:SumOptimization",
+    "dtensor-allreduce-scatter-optimization": "dtensor_passes.tf_compat.optimize:ScatterOptimization",
+    "dtensor-allreduce-combine-optimization": "dtensor_passes.tf_compat.optimize:CombineOptimization",
 }
 
 

@@ -9,8 +9,8 @@ from dtensor_dialect._jaxlib import ir, names_as_text, native_error
 from dtensor_dialect.errors import Error
 from dtensor_dialect.verifier import verify
 from dtensor_passes.pipeline import parse_pipeline
-from dtensor_passes.preset import Preset
 from dtensor_passes.registry import Pass
+from dtensor_passes.tf_compat.preset import Preset
 
 
 class PassManager:

@@ -55,7 +55,7 @@ def test_planners_import_no_mlir():
 def test_dtensor_opt_imports_no_engine():
     example = str(ROOT / "docs/examples/matmul_dump.mlir")
     loaded = loaded_by(f"from dtensor_lower.cli.opt import main; main([{example!r}, '--lower-collectives'])")
-    assert "dtensor_passes.lowering.host" in loaded
+    assert "dtensor_passes.lowering.tensorflow.host" in loaded
     assert not {"jax", "tensorflow", "scipy"} & loaded
 
 

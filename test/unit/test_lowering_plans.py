@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from dtensor_lower import Error, PassManager, parse
-from dtensor_passes.lowering.kernels import COMPONENTS, KERNELS, NUMBERS, carrier
-from dtensor_passes.lowering.swaps import plan_swaps
+from dtensor_passes.lowering.tensorflow.kernels import COMPONENTS, KERNELS, NUMBERS, carrier
+from dtensor_passes.lowering.tensorflow.swaps import plan_swaps
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -8,16 +8,16 @@ from typing import Literal
 from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.collective import Collective
 from dtensor_dialect.errors import op_error
-from dtensor_dialect.reader import KINDS, RESHARDS, Reader, find_collectives, is_tf_spelled
+from dtensor_dialect.reader import KINDS, RESHARDS, CollectiveReader, find_collectives, is_tf_spelled
 from dtensor_dialect.walk import all_ops, is_unused, ops_named
-from dtensor_passes.emit.tf import TfOps
+from dtensor_passes.emit.tensorflow import TfOps
 from dtensor_passes.lowering.calls import CallGraph, functions_around, main_function
-from dtensor_passes.lowering.device_ids import add_device_ids
-from dtensor_passes.lowering.host import HostTarget
-from dtensor_passes.lowering.keys import Keys
 from dtensor_passes.lowering.registered import lower_with
 from dtensor_passes.lowering.target import Target
-from dtensor_passes.lowering.tpu import TpuTarget
+from dtensor_passes.lowering.tensorflow.device_ids import add_device_ids
+from dtensor_passes.lowering.tensorflow.host import HostTarget
+from dtensor_passes.lowering.tensorflow.keys import Keys
+from dtensor_passes.lowering.tensorflow.tpu import TpuTarget
 from dtensor_passes.options import TargetName
 from dtensor_passes.registry import TARGETS
 
@@ -63,7 +63,7 @@ class LowerCollectives:
                 operand.owner.erase()
 
     def _with_reshards_expanded(self, module: ir.Module) -> Found:
-        ops, reader = ops_named(module, {*KINDS, *RESHARDS}), Reader()
+        ops, reader = ops_named(module, {*KINDS, *RESHARDS}), CollectiveReader()
         if not any(op.name in RESHARDS for op in ops):
             return [(op, reader.read(op)) for op in ops]
         from dtensor_passes.lowering.reshards import expand_reshards
@@ -100,7 +100,7 @@ class LowerCollectives:
 
     def _to_tensorflow(self, module: ir.Module, found: Found) -> None:
         if any(op.name.startswith(("stablehlo.", "chlo.")) for op in all_ops(module)):
-            from dtensor_passes.lowering.xla_calls import wrap_stablehlo
+            from dtensor_passes.lowering.tensorflow.xla_calls import wrap_stablehlo
 
             found = wrap_stablehlo(module, self._device(*found[0]) if found else (self.device or "cpu").upper())
         keyed = [op for op, c in found if c.kind not in ("all_scatter", "device_id") and self._device(op, c) != "TPU"]

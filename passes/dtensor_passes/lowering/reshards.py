@@ -12,12 +12,12 @@ from dtensor_dialect.reshard import find_reshards
 from ..emit.local import LocalOps
 from ..emit.reshard import emit_reshard
 from ..emit.stablehlo import HloOps
-from ..emit.tensorflow import TensorFlowOps
-from ..emit.tf import TfOps
+from ..emit.tensorflow import TfOps
 from ..planners.cost import model_for
 from ..planners.reshard import plan_reshard
 from .calls import functions_around
-from .device_ids import add_device_ids, has_device_id
+from .tensorflow.device_ids import add_device_ids, has_device_id
+from .tensorflow.local_ops import TfLocalOps
 
 
 def expand_reshards(
@@ -39,7 +39,7 @@ def expand_reshards(
             builder = HloOps(move.mesh, op.block, op.location)
             builder.ip = ir.InsertionPoint(op)
         else:
-            builder = TensorFlowOps(move.mesh, tf, op, name == "tpu")
+            builder = TfLocalOps(move.mesh, tf, op, name == "tpu")
         with op.location:
             op.result.replace_all_uses_with(emit_reshard(builder, x, plan, reason_of(op) or "reshard"))
         op.erase()

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from dtensor_dialect._jaxlib import ir
 
 from ..analysis.purity import is_pure
-from .program import Site, bytes_of, identity
+from .program import CollectiveSite, bytes_of, identity
 
 _PATIENCE = 3  # collectives in a row that cannot join, before a batch is closed
 _REACH = 8  # ops taken along for each member
@@ -35,7 +35,7 @@ class _Place:
 class Batch:
     """The members can all stand at `anchor`, once `settle` has run."""
 
-    def __init__(self, site: Site, max_bytes: float) -> None:
+    def __init__(self, site: CollectiveSite, max_bytes: float) -> None:
         self.members, self.anchor, self._block = [site], site.op, site.op.block
         self._max_bytes, self._room, self._luggage, self._weighed = max_bytes, max_bytes - size_of(site), 0.0, 0
         self._reach = _REACH if max_bytes < math.inf else math.inf
@@ -44,7 +44,7 @@ class Batch:
         self._users: list[_Place] = []  # a heap of the dependent ops that have not been passed
         self._trailing: list[ir.Operation] = []  # those that have, in order
 
-    def join(self, site: Site) -> bool:
+    def join(self, site: CollectiveSite) -> bool:
         """`site` must come after every collective that was offered before."""
         op, operand = site.op, site.op.operands[0]
         source = operand.owner.operation if isinstance(operand, ir.OpResult) else None
@@ -94,11 +94,11 @@ class Batch:
             op.move_after(self.anchor)
 
 
-def size_of(site: Site) -> float:
+def size_of(site: CollectiveSite) -> float:
     return bytes_of(site.op.operands[0]) * (site.collective.groups.size if site.collective.concat else 1)
 
 
-def batches(sites: Sequence[Site], max_bytes: float, max_count: int | None = None) -> Iterator[Batch]:
+def batches(sites: Sequence[CollectiveSite], max_bytes: float, max_count: int | None = None) -> Iterator[Batch]:
     """Batches of two or more of `sites`, which lie in one block. Replace each one before asking for the next."""
     queue = deque(sorted(sites, key=lambda site: _Place(site.op)))
     while len(queue) > 1:

@@ -8,13 +8,13 @@ from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.reader import is_tf_spelled
 
 from ..planners.fusion import Chain, simplify
-from .program import Program, Site, covers, inherit, sole_user
+from .program import CollectiveProgram, CollectiveSite, covers, inherit, sole_user
 from .spelling import build_dtensor, build_tf, in_order_of, tf_can_spell
 
 _MAX_LENGTH = 8
 
 
-def fuse_chains(program: Program, accept: Callable[[Chain], bool] = lambda chain: True) -> bool:
+def fuse_chains(program: CollectiveProgram, accept: Callable[[Chain], bool] = lambda chain: True) -> bool:
     """Rewrites each chain whose inner results have no other use, if `accept` takes what it would become."""
     changed = False
     for site in program.single():
@@ -26,7 +26,7 @@ def fuse_chains(program: Program, accept: Callable[[Chain], bool] = lambda chain
     return changed
 
 
-def _fuse_into(program: Program, last: Site, accept: Callable[[Chain], bool]) -> bool:
+def _fuse_into(program: CollectiveProgram, last: CollectiveSite, accept: Callable[[Chain], bool]) -> bool:
     sites, shared = [last], None
     chain: Chain
     while len(sites) < _MAX_LENGTH and (site := program.producer(sites[0].op.operands[0])) and _akin(site, last):
@@ -60,12 +60,12 @@ def _fuse_into(program: Program, last: Site, accept: Callable[[Chain], bool]) ->
     return True
 
 
-def _simplified(sites: list[Site]) -> Chain:
+def _simplified(sites: list[CollectiveSite]) -> Chain:
     mesh, element = sites[-1].collective.mesh, sites[-1].op.result.type.element_type
     return simplify(tuple(in_order_of(site.collective, mesh) for site in sites), isinstance(element, ir.IntegerType))
 
 
-def _akin(first: Site, second: Site) -> bool:
+def _akin(first: CollectiveSite, second: CollectiveSite) -> bool:
     a, b = first.collective, second.collective
     same_devices = a.mesh.ids == b.mesh.ids or set(a.mesh.ids) == set(b.mesh.ids)
     consistent = covers(a.mesh, a.groups)

@@ -13,10 +13,10 @@ from dtensor_dialect.dtensor_spelling import VARIADIC
 from dtensor_dialect.reader import is_tf_spelled
 from dtensor_dialect.walk import enclosing
 
-from ..emit.tf import TfOps
+from ..emit.tensorflow import TfOps
 from ..lowering.blocks import block_shape, from_rows, to_rows
 from .batches import Batch, batches, size_of
-from .program import Program, attributes_of, bytes_of, inherit
+from .program import CollectiveProgram, attributes_of, bytes_of, inherit
 from .spelling import build_tf, tf_can_spell
 
 # A combined gather or reduce-scatter holds several unsharded tensors at once, which is what sharding is there to
@@ -28,7 +28,7 @@ Packer = Callable[[Batch], tuple[ir.Operation, list[ir.Value]]]
 """Builds one collective for a batch, before its anchor, and gives it with each member's result."""
 
 
-def combine_small(program: Program, max_bytes: int) -> None:
+def combine_small(program: CollectiveProgram, max_bytes: int) -> None:
     alike = defaultdict[Hashable, list](list)
     for site in program.single(*VARIADIC):
         op = site.op
@@ -48,7 +48,7 @@ def combine_small(program: Program, max_bytes: int) -> None:
             replace_batch(program, batch, _concatenated if is_tf_spelled(batch.anchor) else _variadic)
 
 
-def replace_batch(program: Program, batch: Batch, pack: Packer) -> None:
+def replace_batch(program: CollectiveProgram, batch: Batch, pack: Packer) -> None:
     parts = [site.op for site in batch.members]
     with batch.anchor.location:
         op, results = pack(batch)

@@ -14,14 +14,14 @@ from dtensor_dialect.attributes import constant_of
 from dtensor_dialect.walk import is_unused
 
 from ..analysis.trips import runs_at_least, yielded
-from .program import Program, Site, bytes_of, sole_user
-from .terms import WIDENING, Casts, Term, combines, follow, is_linear, reduce_later
+from .program import CollectiveProgram, CollectiveSite, bytes_of, sole_user
+from .terms import WIDENING, Casts, ReducedTerm, combines, follow, is_linear, reduce_later
 
 _LOOPS = ("stablehlo.while", "tf.WhileRegion")
 _REPEAT = ("stablehlo.broadcast_in_dim", "stablehlo.reshape", "stablehlo.convert", "tf.BroadcastTo", "tf.Identity")
 
 
-def sink_accumulations(program: Program, casts: Casts = WIDENING, as_tensorflow: bool = False) -> bool:
+def sink_accumulations(program: CollectiveProgram, casts: Casts = WIDENING, as_tensorflow: bool = False) -> bool:
     """`as_tensorflow` asks for an accumulator that starts at zero, instead of a loop that is certain to run."""
     pending = program.single("all_reduce")
     changed = False
@@ -50,7 +50,7 @@ def _is_plain(loop: ir.Operation) -> bool:
     return counts == [len(loop.operands)] * 3 and len(yielded(loop.regions[0]).operands) == 1
 
 
-def _accumulator(loop: ir.Operation, term: Term) -> int | None:
+def _accumulator(loop: ir.Operation, term: ReducedTerm) -> int | None:
     """The position in the loop's state of a value that gains the term on each trip, and is not otherwise read."""
     add, body = term.user, loop.regions[1].blocks[0]
     if add.block != body or not combines(term.site, add) or len(add.operands) != 2:
@@ -87,9 +87,9 @@ def _is_zero(value: ir.Value) -> bool:
     )
 
 
-def _sink(program: Program, loop: ir.Operation, index: int, term: Term) -> None:
+def _sink(program: CollectiveProgram, loop: ir.Operation, index: int, term: ReducedTerm) -> None:
     start, tf = loop.operands[index], loop.name.startswith("tf.")
-    site: Site = reduce_later(program, [term], loop.results[index])
+    site: CollectiveSite = reduce_later(program, [term], loop.results[index])
     op = site.op
     if len(op.operands) > 1:  # The groups of a `tf.DTensorAllReduce` may be defined inside the loop.
         groups = constant_of(op.operands[1])

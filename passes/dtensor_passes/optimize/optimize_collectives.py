@@ -8,12 +8,12 @@ from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.reader import is_tf_spelled
 
 from ..lowering.calls import functions_around
-from ..lowering.device_ids import add_device_ids
+from ..lowering.tensorflow.device_ids import add_device_ids
 from ..options import ByteSize
 from .chains import fuse_chains
 from .combine import combine_small
 from .loops import sink_accumulations
-from .program import Program
+from .program import CollectiveProgram
 from .redundant import remove_dead, share_duplicates
 from .sums import merge_sums
 
@@ -33,7 +33,7 @@ class OptimizeCollectives:
     combine_bytes: ByteSize = ByteSize(256 << 10)  # noqa: RUF009
 
     def run(self, module: ir.Module) -> None:
-        program = Program(module)
+        program = CollectiveProgram(module)
         # A function has the device id for as long as it has a `tf.DTensor*` op, so say so before those go.
         if len(program.dialects) > 1:
             add_device_ids(module, functions_around(s.op for s in program.sites.values() if is_tf_spelled(s.op)))

@@ -17,14 +17,14 @@ from dtensor_dialect.collective import Collective
 from dtensor_dialect.dtensor_spelling import FIELDS
 from dtensor_dialect.groups import Groups
 from dtensor_dialect.mesh import Mesh
-from dtensor_dialect.reader import KINDS, Reader, reason_of
+from dtensor_dialect.reader import KINDS, CollectiveReader, reason_of
 from dtensor_dialect.walk import all_ops
 
 _BARRIERS = ("stablehlo.optimization_barrier", "mhlo.optimization_barrier", "tf.XlaOptimizationBarrier")
 
 
 @dataclass(eq=False)
-class Site:
+class CollectiveSite:
     op: ir.Operation
     key: Hashable
     collective: Collective
@@ -59,10 +59,10 @@ def identity(op: ir.Operation) -> Hashable:
     return results[0] if len(results) else op
 
 
-class Program:
+class CollectiveProgram:
     def __init__(self, module: ir.Module, lenient: bool = False) -> None:
-        self.sites: dict[Hashable, Site] = {}  # by `identity`
-        reader, epoch = Reader(lenient), 0
+        self.sites: dict[Hashable, CollectiveSite] = {}  # by `identity`
+        reader, epoch = CollectiveReader(lenient), 0
         notable = {*KINDS, *_BARRIERS, "dtensor.reshard"}
         ops = [op for op in all_ops(module) if op.name in notable]
         self.dialects = {op.name.partition(".")[0] for op in ops if op.name not in _BARRIERS}
@@ -72,21 +72,21 @@ class Program:
             elif op.name not in ("dtensor.device_id", "dtensor.reshard"):
                 self.add(op, reader.read(op), epoch)
 
-    def add(self, op: ir.Operation, collective: Collective, epoch: int) -> Site:
-        self.sites[identity(op)] = site = Site(op, identity(op), collective, epoch)
+    def add(self, op: ir.Operation, collective: Collective, epoch: int) -> CollectiveSite:
+        self.sites[identity(op)] = site = CollectiveSite(op, identity(op), collective, epoch)
         return site
 
-    def single(self, *kinds: str) -> list[Site]:
+    def single(self, *kinds: str) -> list[CollectiveSite]:
         """The collectives with one result, of any of `kinds` if some are given."""
         found = [site for site in self.sites.values() if not kinds or site.collective.kind in kinds]
         return [site for site in found if len(site.op.results) == 1]
 
-    def producer(self, value: ir.Value) -> Site | None:
+    def producer(self, value: ir.Value) -> CollectiveSite | None:
         """The collective whose only result is `value`."""
         site = self.sites.get(value)
         return site if site and len(site.op.results) == 1 else None
 
-    def __contains__(self, site: Site) -> bool:
+    def __contains__(self, site: CollectiveSite) -> bool:
         return self.sites.get(site.key) is site
 
     def replace(self, op: ir.Operation, values: Sequence[ir.Value]) -> None:
@@ -96,7 +96,7 @@ class Program:
         op.erase()
 
 
-def attributes_of(site: Site) -> dict[str, ir.Attribute]:
+def attributes_of(site: CollectiveSite) -> dict[str, ir.Attribute]:
     """Those of a `dtensor.*` op. Any that were written as `<{properties}>` answer only to their name."""
     attributes = site.op.attributes
     names = (*attributes, "mesh", "axes", "groups", *FIELDS[site.collective.kind])

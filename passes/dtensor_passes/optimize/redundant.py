@@ -9,10 +9,10 @@ from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.walk import all_ops, ancestors, is_unused
 
 from ..analysis.purity import is_pure
-from .program import Program, Site, attributes_of, identity, inherit
+from .program import CollectiveProgram, CollectiveSite, attributes_of, identity, inherit
 
 
-def remove_dead(program: Program) -> None:
+def remove_dead(program: CollectiveProgram) -> None:
     """Also removes the pure ops that are the only reason for a collective to look alive."""
     live: set[Hashable] = set()
     for site in reversed(list(program.sites.values())):
@@ -40,7 +40,7 @@ def _any_user(op: ir.Operation) -> ir.Operation | None:
     return None
 
 
-def _drop_unused_operands(program: Program, site: Site) -> None:
+def _drop_unused_operands(program: CollectiveProgram, site: CollectiveSite) -> None:
     op = site.op
     kept = [(operand, result) for operand, result in zip(op.operands, op.results) if not is_unused(result)]
     if len(kept) < len(op.results):
@@ -53,9 +53,9 @@ def _drop_unused_operands(program: Program, site: Site) -> None:
         program.replace(op, [])
 
 
-def share_duplicates(program: Program) -> None:
+def share_duplicates(program: CollectiveProgram) -> None:
     """A collective gives way to an equal one before it, in its own block or one around it."""
-    seen: dict[Hashable, dict[ir.Block, Site]] = defaultdict(dict)
+    seen: dict[Hashable, dict[ir.Block, CollectiveSite]] = defaultdict(dict)
     for site in program.single():
         op = site.op
         if "no_share" in op.attributes:

@@ -16,7 +16,7 @@ from dtensor_dialect.groups import Groups
 from dtensor_dialect.layout import Layout
 from dtensor_dialect.mesh import Mesh
 
-from .program import Site
+from .program import CollectiveSite
 
 _TF_NAMES = {kind: name for name, kind in tf_spelling.KINDS.items()}
 
@@ -53,7 +53,7 @@ def tf_can_spell(c: Collective) -> bool:
 
 
 def build_tf(
-    chain: Sequence[Collective], x: ir.Value, old: Sequence[Site], before_op: ir.Operation
+    chain: Sequence[Collective], x: ir.Value, old: Sequence[CollectiveSite], before_op: ir.Operation
 ) -> list[ir.Operation]:
     """Builds `chain` in place of the `old` ops. Layouts follow backwards from the last one's, if that has the rank."""
     final = old[-1].op.attributes

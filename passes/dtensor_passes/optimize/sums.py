@@ -9,21 +9,21 @@ from collections.abc import Hashable
 
 from dtensor_dialect._jaxlib import ir
 
-from .program import Program, Site, bytes_of, sole_user
-from .terms import WIDENING, Casts, Term, combines, follow, reduce_later, subtracts
+from .program import CollectiveProgram, CollectiveSite, bytes_of, sole_user
+from .terms import WIDENING, Casts, ReducedTerm, combines, follow, reduce_later, subtracts
 
 
-def merge_sums(program: Program, casts: Casts = WIDENING) -> None:
+def merge_sums(program: CollectiveProgram, casts: Casts = WIDENING) -> None:
     # A merge can bring together all-reduces that lay behind the merged ones.
     while _Round(program, casts).run():
         pass
 
 
 class _Round:
-    def __init__(self, program: Program, casts: Casts) -> None:
+    def __init__(self, program: CollectiveProgram, casts: Casts) -> None:
         self.program, self.casts = program, casts
         self.roots: dict[Hashable, Hashable] = {}
-        self.waiting: dict[Hashable, Site] = {}
+        self.waiting: dict[Hashable, CollectiveSite] = {}
 
     def run(self) -> bool:
         merges = 0
@@ -32,7 +32,7 @@ class _Round:
                 site, merges = merged, merges + 1
         return merges > 0
 
-    def _meet(self, site: Site) -> Site | None:
+    def _meet(self, site: CollectiveSite) -> CollectiveSite | None:
         """Merges with the all-reduce that waits in the same sum, or else waits there."""
         term = follow(site, self.casts)
         if term is None or not (combines(site, term.user) or subtracts(site, term.user)):
@@ -45,7 +45,7 @@ class _Round:
         self.waiting[key] = site
         return None
 
-    def _root(self, site: Site, op: ir.Operation) -> Hashable:
+    def _root(self, site: CollectiveSite, op: ir.Operation) -> Hashable:
         """Stands for the last op of the sum that `op` is part of, within which terms may be regrouped."""
         path = [op.result]
         while op.result not in self.roots and combines(site, op):
@@ -57,7 +57,7 @@ class _Round:
         self.roots |= dict.fromkeys(path, root := self.roots.get(op.result, op.result))
         return root
 
-    def _paired(self, first: Term, second: Term) -> ir.Value:
+    def _paired(self, first: ReducedTerm, second: ReducedTerm) -> ir.Value:
         """Regroups their sum so that one op joins just these two, and returns its result."""
         if first.user == second.user and len(first.user.operands) == 2:
             self.roots.pop(first.user.result, None)

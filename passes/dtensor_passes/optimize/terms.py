@@ -8,7 +8,7 @@ from typing import NamedTuple
 from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.attributes import constant_of
 
-from .program import Program, Site, bytes_of, inherit, sole_user
+from .program import CollectiveProgram, CollectiveSite, bytes_of, inherit, sole_user
 
 _ADD = ("stablehlo.add", "tf.Add", "tf.AddV2", "tf.AddN")
 _COMBINERS = {
@@ -30,15 +30,15 @@ WIDENING = frozenset({("bf16", "f32"), ("f16", "f32")})
 Casts = frozenset[tuple[str, str]]
 
 
-class Term(NamedTuple):
+class ReducedTerm(NamedTuple):
     """`value` comes from the all-reduce at `site` through ops that commute with it, and has no use but `user`."""
 
-    site: Site
+    site: CollectiveSite
     value: ir.Value
     user: ir.Operation
 
 
-def follow(site: Site, casts: Casts) -> Term | None:
+def follow(site: CollectiveSite, casts: Casts) -> ReducedTerm | None:
     value, block = site.op.result, site.op.block
     if site.collective.reduce_op == "Mean" and isinstance(value.type.element_type, ir.IntegerType):
         return None  # it rounds
@@ -46,12 +46,12 @@ def follow(site: Site, casts: Casts) -> Term | None:
         return None
     while (user := sole_user(value, block)) is not None and bytes_of(value) < math.inf:
         if not _commutes(site, user, value, casts):
-            return Term(site, value, user)
+            return ReducedTerm(site, value, user)
         value = user.result
     return None
 
 
-def _commutes(site: Site, op: ir.Operation, value: ir.Value, casts: Casts) -> bool:
+def _commutes(site: CollectiveSite, op: ir.Operation, value: ir.Value, casts: Casts) -> bool:
     name = op.name
     if len(op.results) != 1 or op.operands[0] != value or not isinstance(op.result.type, ir.RankedTensorType):
         return False
@@ -63,16 +63,16 @@ def _commutes(site: Site, op: ir.Operation, value: ir.Value, casts: Casts) -> bo
     return name in _NEGATE and is_linear(site)
 
 
-def is_linear(site: Site) -> bool:
+def is_linear(site: CollectiveSite) -> bool:
     return site.collective.reduce_op in ("Add", "Mean")
 
 
-def combines(site: Site, op: ir.Operation) -> bool:
+def combines(site: CollectiveSite, op: ir.Operation) -> bool:
     """Whether `op` is the site's own reduction, applied element by element to its operands."""
     return op.name in _COMBINERS[site.collective.reduce_op or ""] and _is_elementwise(op)
 
 
-def subtracts(site: Site, op: ir.Operation) -> bool:
+def subtracts(site: CollectiveSite, op: ir.Operation) -> bool:
     return op.name in _SUBTRACT and is_linear(site) and _is_elementwise(op)
 
 
@@ -80,7 +80,7 @@ def _is_elementwise(op: ir.Operation) -> bool:
     return len(op.results) == 1 and len(op.operands) > 1 and all(x.type == op.result.type for x in op.operands)
 
 
-def reduce_later(program: Program, terms: list[Term], value: ir.Value) -> Site:
+def reduce_later(program: CollectiveProgram, terms: list[ReducedTerm], value: ir.Value) -> CollectiveSite:
     """Takes out the terms' all-reduces, and reduces `value` instead, with the first of them."""
     site, *others = [term.site for term in terms]
     op = site.op

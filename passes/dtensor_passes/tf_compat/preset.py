@@ -9,7 +9,7 @@ from dtensor_dialect.walk import ops_named
 class Preset:
     """A pass under one of TensorFlow's flags. A subclass is a frozen dataclass that implements `rewrite`.
 
-    A pipeline with a preset is verified leniently (see `Reader`), and prints its constants as TensorFlow does:
+    Its input is verified leniently (see `CollectiveReader`), and it spells constants as TensorFlow does:
     `%cst = "tf.Const"() <{value = …}>`.
     """
 

@@ -17,10 +17,10 @@ from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.collective import DYNAMIC, Collective
 from dtensor_dialect.groups import Groups
 from dtensor_dialect.mesh import Mesh
-from dtensor_passes.emit.tf import TfOps
-from dtensor_passes.lowering.keys import Keys
-from dtensor_passes.lowering.swaps import plan_swaps
-from dtensor_passes.lowering.tensorflow import TensorFlowTarget
+from dtensor_passes.emit.tensorflow import TfOps
+from dtensor_passes.lowering.tensorflow.keys import Keys
+from dtensor_passes.lowering.tensorflow.swaps import plan_swaps
+from dtensor_passes.lowering.tensorflow.target import TensorFlowTarget
 
 
 @functools.lru_cache(maxsize=64)

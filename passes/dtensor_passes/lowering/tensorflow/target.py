@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.collective import DYNAMIC, Collective, Tiling
-from dtensor_passes.emit.tf import TfOps
-from dtensor_passes.lowering.kernels import COMPONENTS, NUMBERS, Step, carrier
+from dtensor_passes.emit.tensorflow import TfOps
 from dtensor_passes.lowering.target import Target, division_type, is_static
+from dtensor_passes.lowering.tensorflow.kernels import COMPONENTS, NUMBERS, Conversion, carrier
 
 _MAX_SLICE_RANK = 7  # of TensorFlow's kernels for slices and updates
 _MAX_EXACT_SIZE = 256  # the largest group size up to which every float type of a kernel holds all sizes
@@ -147,7 +147,7 @@ class TensorFlowTarget(Target):
             raise ValueError(f"has elements of type {self.element(x)}, but tf.{kernel} can carry only {known}")
         return self.carried(x, steps, emit)
 
-    def carried(self, x: ir.Value, steps: tuple[Step, ...], emit: Callable[[ir.Value], ir.Value]) -> ir.Value:
+    def carried(self, x: ir.Value, steps: tuple[Conversion, ...], emit: Callable[[ir.Value], ir.Value]) -> ir.Value:
         """Converts `x` by `steps`, calls `emit`, and converts its result back."""
         if not steps:
             return emit(x)

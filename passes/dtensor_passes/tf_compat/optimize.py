@@ -13,15 +13,15 @@ from dtensor_dialect.errors import Error
 from dtensor_dialect.reader import is_tf_spelled
 from dtensor_dialect.walk import all_ops
 
-from ..preset import Preset
-from .batches import Batch, batches
-from .chains import fuse_chains
-from .combine import replace_batch
-from .loops import sink_accumulations
-from .program import Program, Site, bytes_of, identity
-from .spelling import tf_constant
-from .sums import merge_sums
-from .terms import WIDENING
+from ..optimize.batches import Batch, batches
+from ..optimize.chains import fuse_chains
+from ..optimize.combine import replace_batch
+from ..optimize.loops import sink_accumulations
+from ..optimize.program import CollectiveProgram, CollectiveSite, bytes_of, identity
+from ..optimize.spelling import tf_constant
+from ..optimize.sums import merge_sums
+from ..optimize.terms import WIDENING
+from .preset import Preset
 
 _CASTS = WIDENING | {("i32", "f32")}
 _PART_ALIGNMENT, _BUFFER_ALIGNMENT = 32, 1024  # in elements
@@ -36,7 +36,7 @@ class SumOptimization(Preset):
     """
 
     def rewrite(self, module: ir.Module) -> None:
-        program = Program(module, lenient=True)
+        program = CollectiveProgram(module, lenient=True)
         merge_sums(program, _CASTS)
         sink_accumulations(program, _CASTS, as_tensorflow=True)
 
@@ -46,7 +46,9 @@ class ScatterOptimization(Preset):
     """Turns an all-reduce whose only use is an all-scatter on the same groups into a reduce-scatter."""
 
     def rewrite(self, module: ir.Module) -> None:
-        fuse_chains(Program(module, lenient=True), lambda chain: [c.kind for c in chain] == ["reduce_scatter"])
+        fuse_chains(
+            CollectiveProgram(module, lenient=True), lambda chain: [c.kind for c in chain] == ["reduce_scatter"]
+        )
 
 
 @dataclass(frozen=True)
@@ -57,10 +59,10 @@ class CombineOptimization(Preset):
     """
 
     def rewrite(self, module: ir.Module) -> None:
-        program = Program(module, lenient=True)
+        program = CollectiveProgram(module, lenient=True)
         max_count, max_distance = (_setting(module, name) for name in ("num_ops_in_group", "topological_distance"))
         depth, later = _levels(module, program)
-        alike: dict[Hashable, list[Site]] = defaultdict(list)
+        alike: dict[Hashable, list[CollectiveSite]] = defaultdict(list)
         run, block = 0, None
         for site in program.single("all_reduce"):
             op, c = site.op, site.collective
@@ -85,7 +87,7 @@ def _setting(module: ir.Module, name: str) -> int | None:
         raise Error(str(error), module.operation.location) from None
 
 
-def _levels(module: ir.Module, program: Program) -> tuple[dict[Hashable, int], dict[Hashable, int]]:
+def _levels(module: ir.Module, program: CollectiveProgram) -> tuple[dict[Hashable, int], dict[Hashable, int]]:
     """For each op, the longest path of ops that leads to it, and the most collectives on a path that leaves it."""
     sources = {
         identity(op): [identity(x.owner.operation) for x in op.operands if isinstance(x, ir.OpResult)]

@@ -21,8 +21,8 @@ from dtensor_dialect.errors import Error, op_error
 from dtensor_dialect.reader import find_collectives
 from dtensor_dialect.walk import all_ops, enclosing, ops_named
 from dtensor_passes.lowering.calls import CallGraph, Function
-from dtensor_passes.lowering.control_flow import lift_control_flow
-from dtensor_passes.lowering.hlo_collectives import import_collectives
+from dtensor_passes.lowering.tensorflow.control_flow import lift_control_flow
+from dtensor_passes.lowering.tensorflow.hlo_collectives import import_collectives
 
 _STABLEHLO_VERSION, _CALL_VERSION = "1.17.0", 9  # what TensorFlow 2.22 reads
 _PLATFORMS = {"CPU": "CPU", "GPU": "CUDA", "TPU": "TPU"}

@@ -15,11 +15,11 @@ from dtensor_dialect.attributes import constant_of, int_attr, layout_attr
 from dtensor_dialect.collective import Collective
 from dtensor_dialect.layout import Layout
 from dtensor_dialect.tf_spelling import result_layout
-from dtensor_passes.emit.tf import TfOps
-from dtensor_passes.lowering.host import HostTarget, in_slot_order
+from dtensor_passes.emit.tensorflow import TfOps
 from dtensor_passes.lowering.target import is_static
-from dtensor_passes.lowering.tensorflow import TensorFlowTarget
-from dtensor_passes.lowering.tpu import TpuTarget
+from dtensor_passes.lowering.tensorflow.host import HostTarget, in_slot_order
+from dtensor_passes.lowering.tensorflow.target import TensorFlowTarget
+from dtensor_passes.lowering.tensorflow.tpu import TpuTarget
 
 
 def _layout_list(layout: Layout) -> ir.Attribute:

@@ -47,7 +47,7 @@ KERNELS = {
 }
 
 
-class Step(NamedTuple):
+class Conversion(NamedTuple):
     """One reversible conversion to `element`.
 
     `components` adds a last dimension for the real and imaginary parts. `flip_sign` toggles the top bit, so that
@@ -59,7 +59,7 @@ class Step(NamedTuple):
 
 
 @functools.cache
-def carrier(kernel: str, device: str, element: str, reduce_op: str | None = None) -> tuple[Step, ...] | None:
+def carrier(kernel: str, device: str, element: str, reduce_op: str | None = None) -> tuple[Conversion, ...] | None:
     """The steps to the narrowest accepted type in which the kernel gives the same result; None if there is none.
 
     `reduce_op` is Add, Mul, Min or Max, or None for a kernel that only moves data.
@@ -69,7 +69,7 @@ def carrier(kernel: str, device: str, element: str, reduce_op: str | None = None
         return ()
     if element in COMPONENTS:
         rest = carrier(kernel, device, COMPONENTS[element], reduce_op) if reduce_op in (None, "Add") else None
-        return None if rest is None else (Step("components", COMPONENTS[element]), *rest)
+        return None if rest is None else (Conversion("components", COMPONENTS[element]), *rest)
     if element not in NUMBERS:
         return None
     number = NUMBERS[element]
@@ -80,11 +80,11 @@ def carrier(kernel: str, device: str, element: str, reduce_op: str | None = None
         if other.bits == number.bits and element not in ("f8E4M3FN", "f8E5M2"):
             # Sums and products of integers wrap alike with and without a sign.
             if reduce_op is None or (integers and arithmetic):
-                return (Step("bitcast", name),)
+                return (Conversion("bitcast", name),)
             if integers and number.kind == "unsigned":
-                return Step("bitcast", name), Step("flip_sign", name)
+                return Conversion("bitcast", name), Conversion("flip_sign", name)
         if arithmetic and integers and other.bits > number.bits:
-            return (Step("cast", name),)
+            return (Conversion("cast", name),)
         if other.holds(number) and not (arithmetic and (number.kind != "float" or other.bits < 32)):
-            return (Step("cast", name),)
+            return (Conversion("cast", name),)
     return None

@@ -10,14 +10,14 @@ from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.collective import Collective
 from dtensor_dialect.errors import Error, op_error
 from dtensor_dialect.reader import find_collectives, is_tf_spelled
-from dtensor_passes.emit.tf import TfOps
+from dtensor_passes.emit.tensorflow import TfOps
 from dtensor_passes.lowering.calls import CallGraph, functions_around
-from dtensor_passes.lowering.kernels import COMPONENTS, NUMBERS
-from dtensor_passes.lowering.keys import Keys
 from dtensor_passes.lowering.lower_collectives import Found, tensorflow_device
-from dtensor_passes.lowering.staged import StagedHost, StagedTpu, copy_layout, with_operand
 from dtensor_passes.lowering.target import Target
-from dtensor_passes.preset import Preset
+from dtensor_passes.lowering.tensorflow.kernels import COMPONENTS, NUMBERS
+from dtensor_passes.lowering.tensorflow.keys import Keys
+from dtensor_passes.tf_compat.preset import Preset
+from dtensor_passes.tf_compat.staged import StagedHost, StagedTpu, copy_layout, with_operand
 
 
 def _is_set(variable: str) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.attributes import int_attr
 from dtensor_dialect.collective import Collective
-from dtensor_passes.lowering.tensorflow import TensorFlowTarget
+from dtensor_passes.lowering.tensorflow.target import TensorFlowTarget
 
 
 class TpuTarget(TensorFlowTarget):

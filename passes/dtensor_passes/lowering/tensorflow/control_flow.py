@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.errors import op_error
-from dtensor_passes.emit.tf import TfOps
+from dtensor_passes.emit.tensorflow import TfOps
 
 
 def lift_control_flow(op: ir.Operation) -> None:

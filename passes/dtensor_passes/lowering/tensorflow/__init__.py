@@ -1,0 +1,1 @@
+"""Lowering to TensorFlow's kernels for CPU, GPU and TPU."""
