@@ -8,8 +8,8 @@ import pytest
 
 import dtensor_lower
 from dtensor_lower.cli.run import main
+from dtensor_passes.spmd.materialize.site import Site
 from dtensor_passes.spmd.rules import book
-from dtensor_passes.spmd.rules.rule import Site
 from partitioning import ADD, hlo, verification
 
 EXAMPLE = Path(__file__).parents[2] / "docs/examples/sharded_layer.mlir"

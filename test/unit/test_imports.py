@@ -52,6 +52,12 @@ def test_planners_import_no_mlir():
     assert "jaxlib" not in loaded_by(f"import dtensor_dialect.layout, dtensor_dialect.errors, {', '.join(planners)}")
 
 
+def test_the_graph_and_the_rules_import_no_mlir():
+    loaded = loaded_by("import dtensor_passes.spmd.graph, dtensor_passes.spmd.rules")
+    assert {module_name(path) for path in SOURCES if path.parent.name == "rules" and path.stem != "__init__"} <= loaded
+    assert "jaxlib" not in loaded
+
+
 def test_dtensor_opt_imports_no_engine():
     example = str(ROOT / "docs/examples/matmul_dump.mlir")
     loaded = loaded_by(f"from dtensor_lower.cli.opt import main; main([{example!r}, '--lower-collectives'])")

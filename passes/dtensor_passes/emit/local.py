@@ -12,6 +12,8 @@ from dtensor_dialect.axes import Axes
 from dtensor_dialect.mesh import Mesh
 from dtensor_dialect.sharding import Shape
 
+from ..planners.dtypes import Dtype
+
 Index: TypeAlias = int | ir.Value
 """A number known now, or an i32 scalar known when the program runs."""
 
@@ -24,6 +26,19 @@ def shape_of(value: ir.Value) -> Shape:
 
 def element_of(value: ir.Value) -> ir.Type:
     return value.type.element_type
+
+
+def dtype_of(element: ir.Type) -> Dtype:
+    name = str(element)
+    if isinstance(element, ir.ComplexType):
+        return Dtype(name, "complex", 2 * dtype_of(element.element_type).bits)
+    if isinstance(element, ir.FloatType):
+        return Dtype(name, "float", element.width)
+    if not isinstance(element, ir.IntegerType):
+        return Dtype(name, "other", 8)
+    if element.width == 1:
+        return Dtype(name, "bool", 1)
+    return Dtype(name, "unsigned" if element.is_unsigned else "signed", element.width)
 
 
 def identity(reduction: str, element: ir.Type) -> Scalar:

@@ -29,6 +29,11 @@ def array(numbers: Sequence[int]) -> ir.Attribute:
     return ir.DenseI64ArrayAttr.get([int(number) for number in numbers])
 
 
+def pairs_attr(values: Sequence[tuple[int, int]]) -> ir.Attribute:
+    listed = str([list(pair) for pair in values]) if values else ""
+    return ir.Attribute.parse(f"dense<{listed}> : tensor<{len(values)}x2xi64>")
+
+
 def _splat(element: ir.Type, value: Scalar) -> ir.Attribute:
     tensor = ir.RankedTensorType.get([], element)
     if isinstance(element, ir.FloatType):

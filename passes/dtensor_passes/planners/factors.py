@@ -219,15 +219,28 @@ def parse_factors(text: str, operands: Sequence[Shape], results: Sequence[Shape]
     for names, size in dims:
         if not whole & set(names) and math.prod(sizes.get(name, -1) for name in names) != size:
             raise ValueError(f"the rule {text!r} gives a dimension of size {size} the factors {''.join(names)}")
-    in_results = [{name for dim in tensor for name in dim} for tensor in tensors[len(operands) :]]
-    reduced = {name for name in named.get("reduction", ()) if not any(name in names for names in in_results)}
-    whole |= {name for name in sizes if name not in reduced and not all(name in names for names in in_results)}
     number = {name: f for f, name in enumerate(dict.fromkeys(name for names, _ in dims for name in names))}
     numbered = tuple(tuple(tuple(number[name] for name in dim) for dim in tensor) for tensor in tensors)
-    return Factors(
+    return opaque_factors(
         tuple(sizes.get(name, 1) for name in number),
         numbered[: len(operands)],
         numbered[len(operands) :],
-        reduced=frozenset(f for name, f in number.items() if name in reduced),
-        whole=frozenset(f for name, f in number.items() if name in whole),
+        reduced={number[name] for name in named.get("reduction", ())},
+        whole={number[name] for name in whole},
     )
+
+
+def opaque_factors(
+    sizes: Shape, operands: tuple[Dims, ...], results: tuple[Dims, ...], reduced: set[int], whole: set[int]
+) -> Factors:
+    """The factors of an op that is run on shards as it is, without knowing which shards they are.
+
+    Such an op can split a factor only if some operand has it, for otherwise every device would compute the same part of
+    the result. And either all results have the factor, or none does and it is reduced.
+    """
+    in_operands = {f for dims in operands for dim in dims for f in dim}
+    in_results = [{f for dim in dims for f in dim} for dims in results]
+    reduced = reduced.difference(*in_results)
+    splittable = in_operands.intersection(*in_results) | reduced
+    whole = whole | (set(range(len(sizes))) - splittable)
+    return Factors(sizes, operands, results, reduced=frozenset(reduced), whole=frozenset(whole))

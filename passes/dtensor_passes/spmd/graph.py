@@ -1,19 +1,27 @@
-"""The program as the partitioner sees it: calls inlined, tuples flattened, shapes global."""
+"""The program as the partitioner sees it: calls inlined, tuples flattened, shapes global.
+
+The graph carries MLIR's ops and types for the emitters, but never looks into them: what it needs is plain data.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
 
-from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.axes import Axes
-from dtensor_dialect.limits import MAX_ELEMENTS, MAX_RANK
 from dtensor_dialect.sharding import Shape, Sharding
 
+from ..planners.dtypes import Dtype
+
 if TYPE_CHECKING:
+    from dtensor_dialect._jaxlib import ir
+
     from .rules.rule import Rule
+
+_NO_ATTRIBUTES: Mapping[str, Any] = MappingProxyType({})
 
 COPY = "copy"
 """The name of the node that stands for a sharding constraint."""
@@ -26,30 +34,20 @@ class Tensor:
     type: ir.Type
     shape: Shape
     element: ir.Type | None
-    itemsize: int
+    dtype: Dtype
+    with_shape: Callable[[Shape], Tensor]
+    """The tensor of the same element type and another shape."""
+    itemsize: int = field(init=False)
     _shards: dict[Sharding, ir.Type] = field(default_factory=dict)
 
-    @staticmethod
-    def of(type_: ir.Type) -> Tensor:
-        if str(type_).endswith(".token"):
-            return Tensor(type_, (), None, 0)
-        if not isinstance(type_, ir.RankedTensorType) or not type_.has_static_shape:
-            raise ValueError(f"has the type {type_}; partitioning needs tensors with static shapes")
-        if type_.rank > MAX_RANK:
-            raise ValueError(f"has a tensor of rank {type_.rank}; the limit is {MAX_RANK}")
-        if math.prod(max(size, 1) for size in type_.shape) > MAX_ELEMENTS:
-            raise ValueError(f"has the type {type_}; the limit is {MAX_ELEMENTS} elements")
-        element = type_.element_type
-        part = element.element_type if isinstance(element, ir.ComplexType) else element
-        itemsize = -(-getattr(part, "width", 8) // 8) * (1 if part == element else 2)
-        return Tensor(type_, tuple(type_.shape), element, itemsize)
+    def __post_init__(self) -> None:
+        self.itemsize = self.dtype.itemsize
 
     def shard(self, sharding: Sharding) -> ir.Type:
         found = self._shards.get(sharding)
         if found is None:
             shape = sharding.shard_shape(self.shape)
-            found = self.type if shape == self.shape else ir.RankedTensorType.get(list(shape), self.element)
-            self._shards[sharding] = found
+            found = self._shards[sharding] = self.type if shape == self.shape else self.with_shape(shape).type
         return found
 
     def shard_bytes(self, sharding: Sharding) -> int:
@@ -106,6 +104,7 @@ class Node:
 
     __slots__ = (
         "annotations",
+        "attributes",
         "calls",
         "name",
         "op",
@@ -120,6 +119,8 @@ class Node:
 
     def __init__(self, name: str, op: ir.Operation, operands: list[Value]) -> None:
         self.name, self.op, self.operands = name, op, operands
+        self.attributes = _NO_ATTRIBUTES
+        """Those of `op` as plain data, for a node that may have rules."""
         self.results: list[Value] = []
         self.regions: tuple[Region, ...] = ()
         self.rules: tuple[Rule, ...] = ()
@@ -198,9 +199,4 @@ def splat_of(value: Value) -> int | float | None:
     node = value.node
     while node is not None and value.depth and node.name in _SAME_ELEMENTS:
         node = node.operands[0].node
-    if node is None or node.name != "stablehlo.constant" or isinstance(value.tensor.element, ir.ComplexType):
-        return None
-    attr = node.op.attributes["value"]
-    if not isinstance(attr, ir.DenseElementsAttr) or not attr.is_splat:
-        return None
-    return attr.get_splat_value().value
+    return node.attributes.get("$splat") if node and node.name == "stablehlo.constant" else None

@@ -14,8 +14,10 @@ from dtensor_dialect.sharding import Sharding
 from .decide.choose import make_choice
 from .graph import Node, Region, Value
 from .materialize.engine import Engine
+from .materialize.ops import emit_op
+from .materialize.site import Site
 from .read.prepare import prepare
-from .rules.rule import Choice, Site
+from .rules.rule import Choice
 from .spmd_partition import SpmdPartition
 
 Placed = tuple[Value, Sharding]
@@ -107,7 +109,7 @@ class Prober:
             inputs = [(v, s) for v, s in zip(node.operands, way.operands) if not v.depth]
             with self._function(inputs) as (module, engine, returned):
                 operands = engine.get_all(node.operands, way.operands, node)
-                returned += way.rule.emit(Site(engine.b, self.names, node, way, operands))
+                returned += emit_op(Site(engine.b, self.names, node, way, operands))
             modules.append(module)
         del modules[0].operation.attributes["mhlo.num_partitions"]
         return Probe(modules[1], modules[0], inputs, list(zip(node.results, choice.results)))

@@ -11,8 +11,10 @@ from dtensor_dialect.sharding import Sharding
 from ...emit.local import shape_of
 from ..decide.choose import is_deferred, make_choice
 from ..graph import Node, Value
-from ..rules.rule import Choice, Site
+from ..rules.rule import Choice
 from .engine import Engine
+from .ops import emit_op
+from .site import Site
 
 
 class Blocks:
@@ -77,6 +79,6 @@ class Blocks:
 
     def build(self, node: Node, choice: Choice, built: dict[tuple[Value, Sharding], ir.Value]) -> ir.Value:
         operands = [self.block(value, sharding, built) for value, sharding in zip(node.operands, choice.operands)]
-        (x,) = choice.rule.emit(Site(self.engine.b, self.engine.names, node, choice, operands))
+        (x,) = emit_op(Site(self.engine.b, self.engine.names, node, choice, operands))
         built[node.results[0], choice.results[0]] = x
         return x

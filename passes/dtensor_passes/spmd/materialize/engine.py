@@ -20,7 +20,9 @@ from ...planners.reshard import ReshardPlan
 from ..decide.choose import Chooser, is_deferred, overrules, rebuilding
 from ..graph import COPY, Node, Region, Value, splat_of
 from ..read.annotations import Annotations
-from ..rules.rule import Choice, Site
+from ..rules.rule import Choice
+from .ops import emit_op
+from .site import Site
 
 Handler = Callable[["Engine", Node], None]
 Replacer = Callable[["Engine", Node, Choice], bool]
@@ -77,7 +79,7 @@ class Engine:
 
     def apply(self, node: Node, choice: Choice) -> None:
         operands = [self.get(value, sharding, node) for value, sharding in zip(node.operands, choice.operands)]
-        local = choice.rule.emit(Site(self.b, self.names, node, choice, operands))
+        local = emit_op(Site(self.b, self.names, node, choice, operands))
         for value, sharding, x in zip(node.results, choice.results, local):
             if sharding.partial:
                 carried = (v.cause for v, s in zip(node.operands, choice.operands) if s.partial and v.cause)
@@ -144,7 +146,7 @@ class Engine:
         choice = self._rebuilds.get(key) or self._rebuilds.setdefault(key, rebuilding(node, sharding))
         operands = [self.get(operand, needed, user) for operand, needed in zip(node.operands, choice.operands)]
         outer, b.loc = b.loc, node.op.location
-        (x,) = choice.rule.emit(Site(b, self.names, node, choice, operands))
+        (x,) = emit_op(Site(b, self.names, node, choice, operands))
         if choice.results[0] != sharding:
             x = emit_reshard(b, x, self.chooser.plan(value, choice.results[0], sharding), f"{node.label} is rebuilt")
         b.loc = outer

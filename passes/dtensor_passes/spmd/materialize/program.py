@@ -35,13 +35,13 @@ def read_entries(prepared: Prepared, rules: RuleBook) -> list[Entry]:
     reader, entries = Reader(prepared, rules), []
     for function in public:
         entry = Entry(Node("function", function, []), reader.function(function))
-        cut_sorts(entry.body)
+        cut_sorts(entry.body, rules)
         if not prepared.by_shardy:
             spread_manual_axes(entry.body, prepared.annotations.devices)
             propagate(entry.body)
         else:  # Shardy sometimes gives a loop's values shardings without carrying them into its body.
             propagate(Region([], [node for node in entry.body.nodes if node.regions], []))
-        fuse_splices(entry.body)
+        fuse_splices(entry.body, rules)
         prune(entry.body, entry.node)
         _revise_advice(entry.body)
         entries.append(entry)

@@ -13,8 +13,8 @@ from dtensor_dialect.sharding import Shape, Sharding
 
 from ..decide.choose import is_deferred
 from ..graph import Node, Value
-from ..rules.rule import clone
 from .engine import Engine
+from .site import clone
 
 
 @dataclass(frozen=True)

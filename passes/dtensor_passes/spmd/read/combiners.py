@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dtensor_dialect._jaxlib import ir
+from dtensor_dialect._jaxlib import ir, stablehlo
 from dtensor_dialect.errors import op_error
 from dtensor_dialect.walk import all_ops
 
@@ -24,6 +24,19 @@ def read_combiners(op: ir.Operation) -> tuple[str | None, ...]:
         else:
             strip_annotations(inner[0])
     return found
+
+
+def read_selector(op: ir.Operation) -> str | None:
+    """Whether a `select_and_scatter` picks the "Max" or the "Min", if its select region is a plain comparison."""
+    block = op.regions[0].blocks[0]
+    compare = block.operations[0].operation
+    if len(block.operations) != 2 or compare.name != "stablehlo.compare":
+        return None
+    direction = stablehlo.ComparisonDirectionAttr(compare.attributes["comparison_direction"]).value
+    if direction in ("EQ", "NE"):
+        return None
+    in_order = list(compare.operands) == list(block.arguments)
+    return "Max" if (direction in ("GE", "GT")) == in_order else "Min"
 
 
 def _tidy(parent: ir.Operation) -> None:

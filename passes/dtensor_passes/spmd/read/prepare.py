@@ -14,10 +14,10 @@ from dtensor_dialect.walk import all_ops
 
 from ...planners.factors import Factors, FactorTable, factors_text
 from ..rules import has_rule
-from ..rules.custom import attach_registered_rule
 from .annotations import HLO, SDY, WRITTEN, Annotations
 from .call_limits import check_calls
 from .decompose import DECOMPOSED, decompose
+from .shardy_rules import attach_registered_rule
 from .unshard import as_dict
 
 BROADCAST = "broadcast_dimensions"

@@ -18,7 +18,9 @@ from ..rules import RuleBook
 from ..rules.manual import boundary_rule
 from .annotations import HLO, SDY, WRITTEN, Annotation, unspecified_dims
 from .combiners import read_combiners
+from .op_attributes import OpAttributes
 from .prepare import BROADCAST, Prepared, is_disguised_broadcast
+from .tensors import Tensors
 from .unshard import is_constraint
 
 _MAX_REBUILD_DEPTH = 24
@@ -40,6 +42,8 @@ class Reader:
         self.nodes: list[Node] = []
         self.manual: Axes = ()
         self._tensors: dict[ir.Type, tuple[Tensor, Sharding]] = {}
+        self._types = Tensors()
+        self._attributes: dict[ir.Attribute, Any] = {}
         self._combiners: dict[ir.Operation, tuple[str | None, ...]] = {}
         self._depth = 0
         self._special = {
@@ -107,7 +111,7 @@ class Reader:
     def _tensor(self, type_: ir.Type) -> tuple[Tensor, Sharding]:
         found = self._tensors.get(type_)
         if found is None:
-            tensor = Tensor.of(type_)
+            tensor = self._types.of(type_)
             found = self._tensors[type_] = tensor, Sharding.replicated(self.devices, len(tensor.shape))
         return found
 
@@ -178,6 +182,7 @@ class Reader:
             node.owner = owners.pop()
 
     def _add(self, node: Node) -> None:
+        node.attributes = OpAttributes(node.op, self._attributes)
         node.rules = rules = self.rules.for_node(node)
         if rules and rules[0].cheap:
             depth = 0
@@ -341,7 +346,8 @@ class Reader:
         if annotation:
             result.bind(annotation.sharding)
         outer, inner = (value, result) if inward else (result, value)
-        node.rules = (boundary_rule(outer.shape, outside.sharding if outside else outer.sharding, inner.shape, inward),)
+        rule = boundary_rule(outer.shape, outside.sharding if outside else outer.sharding, inner.shape, inward)
+        node.rules = self.rules.shared(node, [rule])
         self.nodes.append(node)
         return result
 

@@ -1,4 +1,8 @@
-"""The rules, one module for each family of ops."""
+"""What is known about each op, one module for each family. Nothing here imports MLIR.
+
+A rule that needs more than the original op on smaller shapes is a subclass of `Rule`, and has an emitter in the module
+of the same name in `materialize/ops`.
+"""
 
 from . import (
     contraction,
@@ -6,8 +10,10 @@ from . import (
     custom,
     dynamic,
     elementwise,
+    fft,
     indexing,
     manual,
+    random,
     reduce,
     reshape,
     sort,
@@ -23,9 +29,11 @@ __all__ = [
     "custom",
     "dynamic",
     "elementwise",
+    "fft",
     "has_rule",
     "indexing",
     "manual",
+    "random",
     "reduce",
     "reshape",
     "sort",

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
-
-from dtensor_dialect._jaxlib import ir
+import dataclasses
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import NamedTuple
 
 from ...planners.factors import FactorTable
 from ..graph import COPY, Node
@@ -47,22 +46,9 @@ def table_for(node: Node) -> FactorTable:
     return FactorTable(*(value.shape for value in (*node.operands, *node.results)))
 
 
-def numbers(node: Node, name: str, default: Sequence[int] = ()) -> list[Any]:
-    attr = node.op.attributes.get(name)
-    return list(default if attr is None else attr)
-
-
-def pairs(node: Node, name: str, count: int) -> list[tuple[int, int]]:
-    flat = numbers(node, name, [0] * 2 * count)
-    return list(zip(flat[::2], flat[1::2]))
-
-
-def pairs_attr(values: Sequence[tuple[int, int]]) -> ir.Attribute:
-    listed = str([list(pair) for pair in values]) if values else ""
-    return ir.Attribute.parse(f"dense<{listed}> : tensor<{len(values)}x2xi64>")
-
-
 class RuleBook:
+    """Equal ops get the very same tuple of rules, by which repeated layers are recognised."""
+
     def __init__(self, halo_side: str = "lhs") -> None:
         self._halo_side = halo_side
         self._known: dict[Hashable, tuple[Rule, ...]] = {}
@@ -71,21 +57,27 @@ class RuleBook:
         """The ways to partition the op, the most usual first; none if nothing is known about it."""
         name = node.name
         if name == "stablehlo.custom_call":
-            family = FAMILIES.get(f"@{node.op.attributes['call_target_name'].value}") or FAMILIES["@"]
+            family = FAMILIES.get(f"@{node.attributes['call_target_name']}") or FAMILIES["@"]
         elif (found := FAMILIES.get(name)) is not None:
             family = found
         else:
             return ()
         if family.attributes is None:
-            return self._build(family, node)
+            return self.shared(node, self._build(family, node))
         key: list[Hashable] = [family, node.reducers, len(node.operands)]
         key += [value.tensor for value in node.operands + node.results]
         if family.attributes:
-            key += map(node.op.attributes.get, family.attributes)
+            key += map(node.attributes.get, family.attributes)
         rules = self._known.get(frozen := tuple(key))
         if rules is None:
             rules = self._known[frozen] = self._build(family, node)
         return rules
+
+    def shared(self, node: Node, rules: Iterable[Rule]) -> tuple[Rule, ...]:
+        """The first rules that were equal to these, for a node of the same name and types."""
+        rules = tuple(rules)
+        key = node.name, *(value.tensor for value in node.operands + node.results), *map(_contents, rules)
+        return self._known.setdefault(key, rules)
 
     def _build(self, family: Family, node: Node) -> tuple[Rule, ...]:
         values = node.operands + node.results
@@ -96,3 +88,9 @@ class RuleBook:
             if nothing or not family.takes_empty:
                 return (Rule(*table_for(node).split(len(node.operands)), cheap=nothing),)
         return tuple(rule for rule in family.build(node) if rule.halo_side in (None, self._halo_side))
+
+
+def _contents(rule: Rule) -> tuple[object, ...]:
+    """Rules hash by identity, which is quick. This is equal for rules that say the same."""
+    fields = (getattr(rule, field.name) for field in dataclasses.fields(rule))
+    return type(rule), *(tuple(field.items()) if isinstance(field, dict) else field for field in fields)

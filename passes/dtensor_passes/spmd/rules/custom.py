@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import re
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from dtensor_dialect._jaxlib import ir
-from dtensor_dialect.errors import op_error
+from dtensor_dialect.sharding import Shape
 
-from ...planners.factors import Factors, factors_text, parse_factors
+from ...planners.factors import Dims, Factors, opaque_factors, parse_factors
 from ...plugins import describe_failure
 from ...registry import rule_for
-from ..graph import Node, Tensor
+from ..graph import Node
 from .book import has_rule, rules_for
 from .contraction import batched
 from .rule import Rule
@@ -18,49 +18,61 @@ from .rule import Rule
 _MARKERS = ("Sharding", "SPMDFullToShardShape", "SPMDShardToFullShape")
 
 
-def _registered(op: ir.Operation) -> Factors | None:
-    target = op.attributes["call_target_name"].value
-    if target in _MARKERS or has_rule(f"@{target}") or (rule := rule_for(target)) is None:
-        return None
+def is_registered(target: str) -> bool:
+    return target not in _MARKERS and not has_rule(f"@{target}") and rule_for(target) is not None
+
+
+def registered_factors(target: str, operands: Sequence[Shape], results: Sequence[Shape]) -> Factors:
+    rule = rule_for(target)
+    assert rule is not None
     try:
-        operands, results = ([Tensor.of(x.type).shape for x in side] for side in (op.operands, op.results))
         return parse_factors(rule if isinstance(rule, str) else rule(operands, results), operands, results)
     except Exception as error:
         cause = error if type(error) is ValueError else describe_failure(error)
-        raise op_error(op, f"@{target} cannot use its registered rule: {cause}") from error
+        raise ValueError(f"@{target} cannot use its registered rule: {cause}") from error
 
 
-def attach_registered_rule(op: ir.Operation) -> None:
-    """Lets Shardy propagate through a custom call."""
-    if factors := _registered(op):
-        text = factors_text(factors, [Tensor.of(x.type).shape for x in (*op.operands, *op.results)])
-        op.attributes["sdy.sharding_rule"] = ir.Attribute.parse(f"#sdy.op_sharding_rule<{text}, custom>")
+def _shardy_factors(rule: Mapping[str, Any]) -> Factors:
+    """From the fields of an `sdy.sharding_rule`."""
+
+    def tensors(mappings: Sequence[Mapping[str, Any]]) -> tuple[Dims, ...]:
+        return tuple(tuple(dim["factor_indices"] for dim in tensor["dim_mappings"]) for tensor in mappings)
+
+    return opaque_factors(
+        rule["factor_sizes"],
+        tensors(rule["operand_mappings"]),
+        tensors(rule["result_mappings"]),
+        reduced=set(rule["reduction_factors"]),
+        whole={*rule["need_replication_factors"], *rule["permutation_factors"]},
+    )
+
+
+def _batch_rank(node: Node) -> int | None:
+    """How many leading dimensions of all tensors the call says are a batch, if that fits their shapes."""
+    settings = node.attributes.get("mhlo.frontend_attributes")
+    stated = settings.get("num_batch_dims") if isinstance(settings, Mapping) else None
+    if not isinstance(stated, str) or not stated.isdecimal():
+        return None
+    rank = int(stated)
+    batches = {value.shape[:rank] for value in node.operands + node.results}
+    return rank if len(batches) == 1 and len(node.results[0].shape) >= rank else None
 
 
 @rules_for("@", None)
 def custom_call(node: Node) -> list[Rule]:
     """By a registered rule, the call's `sdy.sharding_rule`, or its `num_batch_dims`. Otherwise it has no rule."""
-    attributes = node.op.attributes
-    target, effects = attributes["call_target_name"].value, str(attributes.get("has_side_effect")) == "true"
-    flat = not any(str(x.type).startswith("tuple") for x in (*node.op.operands, *node.op.results))
-    if (
-        not flat
-        or node.owner is not None
-        or target == "CustomSPMDPartitioning"
-        or ("called_computations" in attributes and len(attributes["called_computations"]))
-    ):
+    attributes = node.attributes
+    target, effects = attributes["call_target_name"], attributes.get("has_side_effect", False)
+    if node.owner is not None or target == "CustomSPMDPartitioning":
         return []
-    operands, results = [v.shape for v in node.operands], [v.shape for v in node.results]
-    factors = _registered(node.op)
-    if factors is None and not effects and "sdy.sharding_rule" in attributes:
-        text = str(attributes["sdy.sharding_rule"]).partition("<")[2].removesuffix(">")
-        factors = parse_factors(text, operands, results)
-    if factors is not None:
+    if attributes["$has_tuples"] or attributes.get("called_computations"):
+        return []
+    if is_registered(target):
+        factors = registered_factors(target, [v.shape for v in node.operands], [v.shape for v in node.results])
         return [Rule.of(factors, has_effects=effects, verb="contracts")]
-    batch = re.search(r'num_batch_dims = "(\d+)"', str(attributes.get("mhlo.frontend_attributes")))
-    fits = (
-        batch
-        and len({shape[: int(batch[1])] for shape in operands + results}) == 1
-        and len(results[0]) >= int(batch[1])
-    )
-    return batched(node, int(batch[1])) if batch and fits and not effects else []
+    if effects:
+        return []
+    if isinstance(rule := attributes.get("sdy.sharding_rule"), Mapping):
+        return [Rule.of(_shardy_factors(rule), verb="contracts")]
+    rank = _batch_rank(node)
+    return [] if rank is None else batched(node, rank)

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
-from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.sharding import Shape
 
-from ..graph import COPY, Node, splat_of
-from ..read.unshard import plain_constant
-from .book import numbers, rules_for, table_for
-from .rule import Rule, Site
+from ..graph import COPY, Node
+from .book import rules_for, table_for
+from .rule import Rule
 
 _STABLEHLO = """abs and atan2 cbrt ceil clamp compare complex convert cosine count_leading_zeros divide exponential
     exponential_minus_one floor is_finite log log_plus_one logistic maximum minimum multiply not or popcnt power
@@ -24,6 +21,22 @@ _CHLO = """acos acosh asin asinh atan atanh bessel_i1e conj cosh digamma erf erf
 _OTHERS = (
     "mhlo.erf mhlo.acos mhlo.acosh mhlo.asin mhlo.asinh mhlo.atanh mhlo.cosh mhlo.sinh @mhlo.erf @LayoutConstraint"
 )
+
+
+class IdentityRule(Rule):
+    """Each device's result is its operand."""
+
+
+class BroadcastRule(Rule):
+    """Of `stablehlo.broadcast`, whose attribute holds global sizes."""
+
+
+class ConstantRule(Rule):
+    """Only a splat has factors."""
+
+
+class IotaRule(Rule):
+    """Factor `d` is dimension `d`."""
 
 
 @functools.lru_cache(4096)
@@ -55,22 +68,17 @@ def additive(node: Node) -> list[Rule]:
     return _pointwise(node, linear=tuple(range(len(node.operands))))
 
 
-class _Copy(Rule):
-    def emit(self, site: Site) -> Sequence[ir.Value]:
-        return site.operands
-
-
 @rules_for(COPY)
 def copy(node: Node) -> list[Rule]:
     """A sharding constraint: the value is resharded as annotated."""
-    return _pointwise(node, _Copy)
+    return _pointwise(node, IdentityRule)
 
 
 @rules_for("transpose", "permutation")
 def transpose(node: Node) -> list[Rule]:
     """Any dimension, with no traffic."""
     table = table_for(node)
-    for d, source in enumerate(numbers(node, "permutation")):
+    for d, source in enumerate(node.attributes["permutation"]):
         table.add(node.results[0].shape[d], (0, source), (1, d))
     return [Rule(*table.split(1), linear=(0,), cheap=True)]
 
@@ -79,64 +87,31 @@ def transpose(node: Node) -> list[Rule]:
 def broadcast(node: Node) -> list[Rule]:
     """Built where it is needed, in the sharding that is needed; only its operand ever moves."""
     old, new, table = node.operands[0].shape, node.results[0].shape, table_for(node)
-    targets = numbers(node, "broadcast_dimensions", range(len(new) - len(old), len(new)))
+    targets = node.attributes.get("broadcast_dimensions", range(len(new) - len(old), len(new)))
     for d, size in enumerate(new):
         kept = [(0, targets.index(d))] if d in targets and old[targets.index(d)] == size else []
         table.add(size, (1, d), *kept)
-    return [
-        _Broadcast(*table.split(1), cheap=True)
-        if node.name == "stablehlo.broadcast"
-        else Rule(*table.split(1), cheap=True)
-    ]
-
-
-class _Broadcast(Rule):
-    def emit(self, site: Site) -> Sequence[ir.Value]:
-        (x,), rank = site.operands, len(site.shape)
-        return [site.b.broadcast(x, site.shape, range(rank - x.type.rank, rank))]
-
-
-class _Constant(Rule):
-    def emit(self, site: Site) -> Sequence[ir.Value]:
-        b, tensor, op = site.b, site.node.results[0].tensor, site.node.op
-        if site.shape == tensor.shape:
-            return [plain_constant(op, b.ip)]
-        one = ir.DenseElementsAttr.get_splat(
-            ir.RankedTensorType.get([], tensor.element), op.attributes["value"].get_splat_value()
-        )
-        return [b.broadcast(b.op("constant", [], tensor.element, value=one), site.shape, [])]
-
-
-class _Iota(Rule):
-    def emit(self, site: Site) -> Sequence[ir.Value]:
-        b, shape, dim = site.b, site.shape, site.node.op.attributes["iota_dimension"].value
-        offset, element = b.coordinate(site.choice.axes[dim], shape[dim]), site.node.results[0].tensor.element
-        if isinstance(offset, int):
-            return [b.iota(shape, dim, element)]
-        line = b.like("add", b.iota([shape[dim]], 0), b.broadcast(offset, [shape[dim]], []))
-        return [b.broadcast(b.convert(line, element), shape, [dim])]
+    kind = BroadcastRule if node.name == "stablehlo.broadcast" else Rule
+    return [kind(*table.split(1), cheap=True)]
 
 
 def generated(node: Node, kind: type[Rule], **fields: Any) -> list[Rule]:
+    """The rule of an op that can make any part of its last result from nothing."""
     table = table_for(node)
-    for d, size in enumerate(node.results[0].shape):
+    for d, size in enumerate(node.results[-1].shape):
         table.add(size, (-1, d))
     return [kind(*table.split(len(node.operands)), **fields)]
 
 
-@rules_for("constant", None)
+@rules_for("constant", "$is_splat")
 def constant(node: Node) -> list[Rule]:
     """Never moved: each device builds its own part, as it does for whatever cheap ops compute from constants alone."""
-    shape = node.results[0].shape
-    return [_constant(shape, bool(shape) and splat_of(node.results[0]) is not None)]
-
-
-@functools.lru_cache(4096)
-def _constant(shape: Shape, is_splat: bool) -> Rule:
-    return _Constant(shape * is_splat, (), (tuple((d,) * is_splat for d in range(len(shape))),), cheap=True)
+    if node.attributes["$is_splat"]:
+        return generated(node, ConstantRule, cheap=True)
+    return [ConstantRule(*table_for(node).split(0), cheap=True)]
 
 
 @rules_for("iota")
 def iota(node: Node) -> list[Rule]:
     """Never moved: each device counts from its own offset."""
-    return generated(node, _Iota, cheap=True)
+    return generated(node, IotaRule, cheap=True)

@@ -7,17 +7,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from dtensor_dialect import axes as ax
-from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.sharding import Shape
 
-from ...emit.local import shape_of
 from ...planners.cost import Transfer
 from ...planners.window import Stretch
 from ..graph import Node
 from .book import rules_for, table_for
-from .rule import Choice, Halo, Rule, Site, halo_traffic
+from .rule import Choice, Halo, Rule, halo_traffic
 
-Group = tuple[list[int], list[int]]
+Group = tuple[tuple[int, ...], tuple[int, ...]]
 """Dimensions of the operand and of the result that hold the same elements, leaving out those of size 1."""
 
 
@@ -26,8 +24,11 @@ def _groups(old: Shape, new: Shape) -> Iterator[Group]:
     while left:
         sources, targets = [left.pop()], [right.pop()]
         while (a := math.prod(old[d] for d in sources)) != (b := math.prod(new[d] for d in targets)):
-            sources.append(left.pop()) if a < b else targets.append(right.pop())
-        yield sources, targets
+            if a < b:
+                sources.append(left.pop())
+            else:
+                targets.append(right.pop())
+        yield tuple(sources), tuple(targets)
 
 
 @rules_for("reshape")
@@ -36,24 +37,26 @@ def reshape(node: Node) -> list[Rule]:
     old, new, table = node.operands[0].shape, node.results[0].shape, table_for(node)
     groups, whole = list(_groups(old, new)), set()
     for sources, targets in groups:
-        left, right = [[d, old[d]] for d in sources], [[d, new[d]] for d in targets]
-        while left and (shared := math.gcd(left[0][1], right[0][1])) > 1:
-            table.add(shared, (0, left[0][0]), (1, right[0][0]))
+        # What is left of each dimension. Both sides give up their common major factors, until they have none.
+        left, right = {d: old[d] for d in sources}, {d: new[d] for d in targets}
+        while left and (shared := math.gcd(left[min(left)], right[min(right)])) > 1:
+            table.add(shared, (0, min(left)), (1, min(right)))
             for side in (left, right):
-                side[0][1] //= shared
-                side[:] = side[side[0][1] == 1 :]
-        whole |= {table.add(size, (tensor, d)) for tensor, side in enumerate((left, right)) for d, size in side}
+                side[min(side)] //= shared
+                if side[min(side)] == 1:
+                    del side[min(side)]
+        whole |= {table.add(size, (tensor, d)) for tensor, side in enumerate((left, right)) for d, size in side.items()}
     rules = [Rule(*table.split(1), whole=frozenset(whole), linear=(0,), cheap=True)]
     if any(len(sources) + len(targets) > 2 for sources, targets in groups):
         table = table_for(node)
         for sources, targets in groups:
             table.add(max(old[sources[0]], new[targets[0]]), (0, sources[0]), (1, targets[0]))
-        rules.append(_Shifting(*table.split(1), linear=(0,), groups=tuple(groups), new=new))
+        rules.append(ShiftingRule(*table.split(1), linear=(0,), groups=tuple(groups), new=new))
     return rules
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class _Shifting(Rule):
+class ShiftingRule(Rule):
     """Splits the major dimension of each group on both sides. Flattened, their tiles differ only in length."""
 
     groups: tuple[Group, ...]
@@ -67,19 +70,12 @@ class _Shifting(Rule):
             found.append(Halo(0, f, choice.axes[f], Stretch.of(tile, size, ((s, s + tile, s) for s in starts))))
         return found
 
-    def _flat(self, choice: Choice, shard: Shape) -> tuple[Choice, list[int]]:
+    def flattened(self, choice: Choice, shard: Shape) -> tuple[Choice, list[int]]:
+        """The choice and the shape of the operand's shard, once each group is one dimension."""
         flat = choice._replace(operands=(choice.operands[0]._replace(dims=choice.axes),))
         return flat, [math.prod(shard[d] for d in sources) for sources, _ in self.groups]
 
     def traffic(self, node: Node, choice: Choice) -> list[Transfer]:
         (value,) = node.operands
-        flat, shape = self._flat(choice, choice.operands[0].shard_shape(value.shape))
+        flat, shape = self.flattened(choice, choice.operands[0].shard_shape(value.shape))
         return [t for halo in self.halos(choice) for t in halo_traffic(halo, flat, shape, value.tensor.itemsize)]
-
-    def emit(self, site: Site) -> Sequence[ir.Value]:
-        halos = self.halos(site.choice)
-        site.choice, shape = self._flat(site.choice, shape_of(site.operands[0]))
-        x = site.b.reshape(site.operands[0], shape)
-        for halo in halos:
-            x = site.fetch(x, halo)
-        return [site.b.reshape(x, site.shape)]

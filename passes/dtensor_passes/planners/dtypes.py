@@ -1,0 +1,21 @@
+"""Element types as plain data."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+
+class Dtype(NamedTuple):
+    name: str
+    """As MLIR spells it: `f32`, `ui8`, `complex<f64>`."""
+    kind: Literal["bool", "signed", "unsigned", "float", "complex", "token", "other"]
+    bits: int
+    """Of a whole element, so both parts of a complex one."""
+
+    @property
+    def is_integer(self) -> bool:
+        return self.kind in ("signed", "unsigned")
+
+    @property
+    def itemsize(self) -> int:
+        return -(-self.bits // 8)

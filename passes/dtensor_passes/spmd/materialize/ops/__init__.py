@@ -1,0 +1,54 @@
+"""Builds the per-device form of an op that has a rule. The modules here mirror those of `rules`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from dtensor_dialect._jaxlib import ir
+
+from ... import rules
+from ..site import Site
+from .convolution import emit_convolution
+from .dynamic import emit_dynamic_slice, emit_dynamic_update
+from .elementwise import emit_broadcast, emit_constant, emit_identity, emit_iota, emit_local
+from .fft import emit_fft
+from .indexing import emit_gather, emit_scatter
+from .random import emit_rng
+from .reduce import emit_reduce, emit_two_stages
+from .reshape import emit_shifting
+from .sort import emit_cut_sort, emit_top_k
+from .splice import emit_reverse, emit_splice
+from .window import emit_reduce_window, emit_select_and_scatter
+
+Emitter = Callable[[Site, Any], Sequence[ir.Value]]
+
+_EMITTERS: dict[type, Emitter] = {
+    rules.convolution.ConvolutionRule: emit_convolution,
+    rules.dynamic.DynamicSliceRule: emit_dynamic_slice,
+    rules.dynamic.DynamicUpdateRule: emit_dynamic_update,
+    rules.elementwise.BroadcastRule: emit_broadcast,
+    rules.elementwise.ConstantRule: emit_constant,
+    rules.elementwise.IdentityRule: emit_identity,
+    rules.elementwise.IotaRule: emit_iota,
+    rules.fft.FftRule: emit_fft,
+    rules.indexing.GatherRule: emit_gather,
+    rules.indexing.ScatterRule: emit_scatter,
+    rules.random.RngRule: emit_rng,
+    rules.reduce.ReduceRule: emit_reduce,
+    rules.reduce.TwoStageRule: emit_two_stages,
+    rules.reshape.ShiftingRule: emit_shifting,
+    rules.sort.CutSortRule: emit_cut_sort,
+    rules.sort.TopKRule: emit_top_k,
+    rules.splice.ReverseRule: emit_reverse,
+    rules.splice.SpliceRule: emit_splice,
+    rules.window.ReduceWindowRule: emit_reduce_window,
+    rules.window.SelectAndScatterRule: emit_select_and_scatter,
+}
+
+
+def emit_op(site: Site) -> Sequence[ir.Value]:
+    """The op's results on each device, in the shardings of `site.choice`."""
+    rule = site.choice.rule
+    emit: Emitter = _EMITTERS.get(type(rule), emit_local)
+    return emit(site, rule)

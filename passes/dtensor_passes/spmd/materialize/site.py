@@ -1,0 +1,109 @@
+"""What an emitter is given: one op, the choice that was made for it, and its per-device operands."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from dtensor_dialect import axes as ax
+from dtensor_dialect import ops
+from dtensor_dialect._jaxlib import ir
+from dtensor_dialect.axes import Axes
+from dtensor_dialect.sharding import Shape, Sharding
+
+from ...emit.exchange import emit_exchange
+from ...emit.groups import spell_groups
+from ...emit.local import Scalar, element_of, identity, shape_of
+from ...emit.stablehlo import HloOps
+from ...planners.window import plan_stretch
+from ..graph import Node
+from ..read.annotations import Annotations
+from ..rules.rule import Choice, Halo
+
+
+class Site:
+    """One op while its per-device form is being built."""
+
+    __slots__ = ("b", "choice", "names", "node", "operands")
+
+    def __init__(self, b: HloOps, names: Annotations, node: Node, choice: Choice, operands: list[ir.Value]) -> None:
+        self.b, self.names, self.node, self.choice, self.operands = b, names, node, choice, operands
+
+    @property
+    def shape(self) -> Shape:
+        """The shard shape of the first result."""
+        return self.choice.results[0].shard_shape(self.node.results[0].shape)
+
+    def clone(self, operands: Sequence[ir.Value], shape: Sequence[int] | None = None, **attrs: Any) -> list[ir.Value]:
+        """The original op on these operands. Its results are shards, or have `shape`."""
+        node = self.node
+        types = [
+            v.tensor.shard(s) if shape is None else ir.RankedTensorType.get(list(shape), v.tensor.element)
+            for v, s in zip(node.results, self.choice.results)
+        ]
+        return clone(node, self.b.ip, operands, types, attrs)
+
+    def valid(self, operand: int, dim: int) -> tuple[int, Any]:
+        """The bounds of the part of an operand's shard that is not padding."""
+        size, axes = self.node.operands[operand].shape[dim], self.choice.operands[operand].dims[dim]
+        tile = -(-size // ax.count(axes))
+        return 0, self.b.lookup(axes, [max(0, min(tile, size - t * tile)) for t in range(ax.count(axes))])
+
+    def padded_dims(self, operand: int, factors: frozenset[int]) -> list[int]:
+        """The dimensions of an operand that have padding and one of `factors`, unless they are fetched."""
+        rule, sharding = self.choice.rule, self.choice.operands[operand]
+        return [
+            d
+            for d, (size, own) in enumerate(zip(self.node.operands[operand].shape, rule.operands[operand]))
+            if size % ax.count(sharding.dims[d]) and factors.intersection(own) and (operand, d) not in rule.elastic
+        ]
+
+    def without_padding(self, also: frozenset[int] = frozenset()) -> list[ir.Value]:
+        """The operands, with the reduction's identity in place of the padding of the reduced factors and `also`."""
+        rule, found = self.choice.rule, list(self.operands)
+        for i, x in enumerate(found):
+            if bounds := {d: self.valid(i, d) for d in self.padded_dims(i, rule.reduced | also)}:
+                found[i] = self.b.masked(x, bounds, identity(rule.reduction, element_of(x)))
+        return found
+
+    def _everything(self) -> Sharding:
+        kept = tuple(a for a in self.choice.results[0].partial if not any(a in axes for axes in self.choice.axes))
+        return Sharding(self.b.mesh.size, self.choice.axes, kept, manual=self.node.manual)
+
+    def fetch(self, x: ir.Value, halo: Halo, fill: Scalar | ir.Value | None = None) -> ir.Value:
+        """The stretch of `x` that this device needs, and `fill` in the rest of the buffer."""
+        b = self.b
+        plan = plan_stretch(shape_of(x)[halo.dim], halo.held(self.choice), halo.stretch)
+        where = f"dimension {halo.dim}, which is sharded on {self.names.name(halo.axes)}"
+        reason = f"{self.node.label} needs elements of other shards along {where}"
+        x = emit_exchange(b, x, plan, [halo.dim], self._everything(), halo.axes, reason)
+        if fill is None or (isinstance(fill, int) and fill == 0 and halo.stretch.is_exactly(plan)):
+            return x
+        low, high = (b.lookup(halo.axes, column) for column in halo.stretch.filled)
+        if not isinstance(fill, ir.Value):
+            return b.masked(x, {halo.dim: (low, high)}, fill)
+        return b.select(b.within(shape_of(x), {halo.dim: (low, high)}), x, b.broadcast(fill, shape_of(x), []))
+
+    def gather(self, x: ir.Value, axes: Axes, dim: int, what: str) -> ir.Value:
+        reason = f"{self.node.label} {what} a dimension sharded on {self.names.name(axes)}"
+        where = spell_groups(self.b.mesh, self._everything(), axes)
+        return ops.all_gather(x, **where, dim=dim, reason=reason, loc=self.b.loc, ip=self.b.ip)
+
+
+def clone(
+    node: Node, ip: ir.InsertionPoint, operands: Sequence[ir.Value], types: Sequence[ir.Type], attrs: dict[str, Any]
+) -> list[ir.Value]:
+    """The node's op without its annotations, on other operands, with other result types and some other attributes."""
+    op = node.op.clone(ip)
+    inputs, outputs, attributes = op.operands, op.results, op.attributes
+    for i, x in enumerate(operands):
+        inputs[i] = x
+    for name in node.annotations:
+        del attributes[name]
+    for name, attr in attrs.items():
+        attributes[name] = attr
+    results = []
+    for i, type_ in enumerate(types):
+        results.append(result := outputs[i])
+        result.set_type(type_)
+    return results
