@@ -113,6 +113,11 @@ def portable_artifact(module: ir.Module, version: str) -> bytes:
     return bytes(_stablehlo.serialize_portable_artifact(module, version))
 
 
+def read_portable_artifact(artifact: bytes, context: ir.Context) -> ir.Module:
+    """The inverse of `portable_artifact`. Raises ValueError."""
+    return _stablehlo.deserialize_portable_artifact(context, artifact)
+
+
 def load_xla() -> Any:
     from jaxlib import _hlo, _jax  # noqa: F401  `_jax` defines the exception type
 

@@ -6,15 +6,21 @@ import bisect
 import itertools
 import re
 from collections.abc import Iterator
+from typing import Any
 
 from dtensor_dialect import _jaxlib, hlo_sharding
 from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.attributes import int_attr
 from dtensor_dialect.containment import Crash, contained
 from dtensor_dialect.errors import Error
+from dtensor_dialect.hlo_dump import Respelling
 from dtensor_dialect.limits import import_seconds
 from dtensor_dialect.quoting import STRING
+from dtensor_dialect.signature import SIGNATURE, edited_signature
+from dtensor_dialect.walk import all_ops
 
+_HLO = "mhlo.sharding"
+_SAYS_NOTHING = ("{replicated}", "{mesh[], replicated}")
 _SYNTAX_ERROR = re.compile(r"was parsing (\d+):(\d+): error: (.*)")
 _DEFINITION = re.compile(r"^[ \t]*+(?:ROOT\s++)?(%?([\w.-]++))\s*+=\s*+[(a-z]", re.MULTILINE)
 _DEVICE_LIST = re.compile(rf"{STRING}|//.*|/\*(?s:.*?)(?:\*/|\Z)|\{{\s*+(devices\s*+=[^{{}}/]*+)(?=[{{}}])")
@@ -26,9 +32,10 @@ _SHAPE_TOKEN = re.compile(r"[()]|\w+\[[^\]]*\](?:\{[^}]*\})?")
 def import_hlo(text: str, filename: str, context: ir.Context) -> ir.Module:
     _check_device_lists(text, filename)
     _jaxlib.load_xla()  # once, instead of in every fork
-    outcome = _imported(text)
+    respelling = Respelling(text, filename)
+    outcome = _imported(respelling.text)
     if isinstance(outcome, Exception):
-        raise _located(outcome, filename, text)
+        raise _located(outcome, filename, respelling.text)
     header, bytecode = outcome
     try:
         module = ir.Module.parse(bytecode, context)
@@ -39,7 +46,37 @@ def import_hlo(text: str, filename: str, context: ir.Context) -> ir.Module:
             if found := re.search(rf", {name}=(-?\d+)", header):
                 module.operation.attributes[attribute] = int_attr(int(found[1]), 32 if len(found[1]) < 10 else 64)
         _locate(module, text, filename)
+        if respelling.stand_ins:
+            _restore_named_axes(module, respelling)
+        _open_boundary(ir.SymbolTable(module.operation)["main"].operation, header)
     return module
+
+
+def _restore_named_axes(module: ir.Module, respelling: Respelling) -> None:
+    def restore(attributes: Any) -> None:
+        if (sharding := attributes.get(_HLO)) is not None:
+            attributes[_HLO] = ir.StringAttr.get(respelling.original_sharding(sharding.value))
+
+    for op in all_ops(module):
+        restore(op.attributes)
+        for key in SIGNATURE if op.name == "func.func" else ():
+            with edited_signature(op, key) as listed:
+                for attributes in listed:
+                    restore(attributes)
+
+
+def _open_boundary(entry: ir.Operation, header: str) -> None:
+    """Marks as `{unknown}` the arguments and results whose shardings the module leaves to propagation."""
+    for key, side in zip(SIGNATURE, ("parameters", "output")):
+        if not (found := re.search(rf", allow_spmd_sharding_propagation_to_{side}=\{{([a-z,]*)\}}", header)):
+            continue
+        flags = found[1].split(",")
+        with edited_signature(entry, key) as listed:
+            flags *= len(listed) if len(flags) == 1 else 1
+            for attributes, allowed in zip(listed, flags if len(flags) == len(listed) else ()):
+                # A tuple's sharding cannot have gaps, so XLA fills them with `{replicated}`.
+                if allowed == "true" and (_HLO not in attributes or attributes[_HLO].value in _SAYS_NOTHING):
+                    attributes[_HLO] = ir.StringAttr.get("{unknown}")
 
 
 def _check_device_lists(text: str, filename: str) -> None:
@@ -151,14 +188,15 @@ def _peek(tokens: list[str]) -> str:
 
 def _locate(module: ir.Module, text: str, filename: str) -> None:
     """Ops that carry no source position get that of their instruction in the file."""
-    places = _places(text)
+    places, unknown = _places(text), ir.Location.unknown()
 
     def position(location: ir.Location) -> ir.Location:
-        name = re.fullmatch(r'loc\((?:unknown|"([^"]*)")\)', str(location))
-        if not name:
+        if location == unknown:
+            return ir.Location.file(filename, 1, 1)
+        if not isinstance(location, ir.NameLoc) or location.child_loc != unknown:
             return location
-        place = ir.Location.file(filename, *places.get(name[1], (0, 1, 1))[1:])
-        return ir.Location.name(name[1], place) if name[1] else place
+        name = location.name_str
+        return ir.Location.name(name, ir.Location.file(filename, *places.get(name, (0, 1, 1))[1:]))
 
     def visit(op: ir.Operation) -> ir.WalkResult:
         op.location = position(op.location)

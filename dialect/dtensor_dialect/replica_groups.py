@@ -2,40 +2,51 @@
 
 from __future__ import annotations
 
-import re
+from collections.abc import Iterable
 
 from . import axes as ax
-from ._jaxlib import ir
+from ._jaxlib import ir, sdy, stablehlo
 from .attributes import table_attr
 from .errors import op_error
 from .mesh import Mesh
-from .quoting import STRING, unquote
 from .sdy_sharding import SdyMesh
 
-_KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "collective_broadcast")
+_KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "collective_broadcast", "collective_reduce")
 GROUPED = {f"stablehlo.{kind}" for kind in _KINDS}
-_SYMBOL = re.compile(rf"#stablehlo\.replica_group_mesh_axes<mesh = @({STRING}|[\w.$-]+)")
-_AXIS_REF = re.compile(rf"axis_ref<name = ({STRING})(?:, sub_axis_info = \D*(\d+)\D+(\d+))?")
 
 
 def tabulate_replica_groups(op: ir.Operation, module: ir.Operation) -> None:
     """`op` is one of `GROUPED`."""
-    if isinstance(groups := op.attributes["replica_groups"], ir.DenseIntElementsAttr):
+    if isinstance(attr := op.attributes["replica_groups"], ir.DenseIntElementsAttr):
         return
     try:
-        mesh, references = _mesh(module, str(groups)), _AXIS_REF.findall(str(groups))
-        axes = sum((mesh.axes(unquote(name), *map(int, filter(None, sub))) for name, *sub in references), ())
-        rest = tuple(axis for name in mesh.mesh.names for axis in mesh.axes(name) if axis not in axes)
-        op.attributes["replica_groups"] = table_attr(ax.groups(axes, rest, mesh.mesh.size))
+        groups = stablehlo.ReplicaGroupMeshAxesAttr(attr)
+        mesh = _mesh(module, groups.mesh)
+        op.attributes["replica_groups"] = table_attr(groups_along(mesh, [_axes(mesh, one) for one in groups.axes]))
     except (ValueError, KeyError) as error:
         raise op_error(op, f"has replica groups that cannot be read: {error}") from None
 
 
-def _mesh(module: ir.Operation, text: str) -> SdyMesh:
-    if symbol := _SYMBOL.match(text):
-        return SdyMesh.parse(str(ir.SymbolTable(module)[unquote(symbol[1])].attributes["mesh"]))
-    if "#sdy.mesh" in text:
-        return SdyMesh.parse(text)
-    sizes = {unquote(name): int(size) for name, size in re.findall(rf"name = ({STRING}), size = (\d+)", text)}
-    ids = re.search(r"device_ids\s*=\s*dense<\[([\d, ]*)\]", text)
-    return SdyMesh(Mesh.of(sizes, ids and [int(number) for number in ids[1].split(",")]))
+def groups_along(mesh: SdyMesh, parts: Iterable[ax.Axes]) -> ax.Table:
+    """The groups of devices that differ only along these parts of the mesh, of which the first is the most major."""
+    axes = sum(parts, ())
+    rest = tuple(axis for name in mesh.mesh.names for axis in mesh.axes(name) if axis not in axes)
+    return ax.groups(axes, rest, mesh.mesh.size)
+
+
+def _axes(mesh: SdyMesh, attr: ir.Attribute) -> ax.Axes:
+    reference = stablehlo.AxisRefAttr(attr)
+    if reference.sub_axis_info is None:
+        return mesh.axes(reference.name)
+    part = stablehlo.SubAxisInfoAttr(reference.sub_axis_info)
+    return mesh.axes(reference.name, part.pre_size, part.size)
+
+
+def _mesh(module: ir.Operation, attr: ir.Attribute) -> SdyMesh:
+    """`attr` is StableHLO's mesh or Shardy's, or the name of an op that has one."""
+    if isinstance(attr, ir.FlatSymbolRefAttr):
+        attr = ir.SymbolTable(module)[attr.value].attributes["mesh"]
+    dialect = sdy if sdy.MeshAttr.isinstance(attr) else stablehlo
+    mesh = dialect.MeshAttr(attr)
+    sizes = {axis.name: axis.size for axis in map(dialect.MeshAxisAttr, mesh.axes)}
+    return SdyMesh(Mesh.of(sizes, list(mesh.device_ids or ()) or None))

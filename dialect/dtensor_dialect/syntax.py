@@ -6,9 +6,12 @@ import io
 import re
 from typing import Any
 
-from dtensor_dialect._jaxlib import ir, native_error
+from dtensor_dialect._jaxlib import ir, native_error, read_portable_artifact, stablehlo
+from dtensor_dialect.errors import Error
 from dtensor_dialect.quoting import STRING
 
+# Bytecode starts with four fixed bytes, the version of its format, and the name of its producer.
+_PORTABLE = re.compile(rb"(?s).{5}StableHLO_v(\d{1,9}\.\d{1,9}\.\d{1,9})\0")
 _RETURN = "tf_device.return"
 _TOKEN = re.compile(rf"{STRING}|//[^\n]*|->|[%^#!@]?[\w$.-]+|\S")
 _GENERIC_RETURN = re.compile(r'(?m)^( *)"tf_device\.return"\(([^()\n]*)\)( \{.*\})? : \((.*)\) -> \(\)( loc\(.*\))?$')
@@ -16,10 +19,32 @@ _GENERIC_RETURN = re.compile(r'(?m)^( *)"tf_device\.return"\(([^()\n]*)\)( \{.*\
 
 def parse_mlir(source: str | bytes, context: ir.Context) -> ir.Module:
     """Parses text, or bytecode given as bytes."""
+    if isinstance(source, bytes) and (portable := _PORTABLE.match(source)):
+        return _parse_portable(source, portable[1].decode(), context)
     try:
         return ir.Module.parse(_with_generic_returns(source) if isinstance(source, str) else source, context)
     except ir.MLIRError as error:
         raise native_error(error) from None
+
+
+def _parse_portable(artifact: bytes, version: str, context: ir.Context) -> ir.Module:
+    """Reads StableHLO's versioned bytecode, which `jax.export` writes."""
+    causes: list[str] = []
+
+    def note(diagnostic: ir.Diagnostic) -> bool:
+        causes.append(diagnostic.message)
+        return True
+
+    with context.attach_diagnostic_handler(note):
+        try:
+            return read_portable_artifact(artifact, context)
+        except ValueError as error:
+            causes.append(str(error))
+    newest = stablehlo.get_current_version()
+    is_newer = [*map(int, version.split("."))] > [*map(int, newest.split("."))]
+    advice = f"; this jaxlib reads versions up to {newest}, so install a newer one" if is_newer else ""
+    message = f"cannot read the bytecode of StableHLO {version}: {causes[0]}{advice}"
+    raise Error(message, getattr(context, "source_name", None))
 
 
 def bytecode_of(module: ir.Module) -> bytes:

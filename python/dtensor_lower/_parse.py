@@ -14,11 +14,12 @@ from dtensor_dialect.syntax import bytecode_of, parse_mlir
 
 BYTECODE_MAGIC = b"ML\xefR"
 _ONE_DEVICE_MESH = re.compile(r"\[\s*+\]\s*+,\s*+device_ids")
+_SHARDY_IN_HLO = ("xla.sdy.", "{mesh[", "{maximal_mesh[", "{single_device[")
 _HLO = re.compile(r"(?:\s|//[^\n]*|/\*.*?\*/)*+(?:HloModule|ENTRY)\b", re.DOTALL)
 
 
 def parse(source: str | bytes, filename: str = "<input>") -> ir.Module:
-    """Reads MLIR text, MLIR bytecode or HLO text into a module, in a context of its own.
+    """Reads MLIR text, MLIR or StableHLO bytecode, or HLO text into a module, in a context of its own.
 
     `filename` is the name that diagnostics give the source. The `dtensor.*` and `tf.DTensor*` ops are checked
     when a `PassManager` runs, even an empty one.
@@ -27,8 +28,19 @@ def parse(source: str | bytes, filename: str = "<input>") -> ir.Module:
     context = make_context(filename)
     if isinstance(source, bytes) and source.startswith(BYTECODE_MAGIC):
         _rehearse(source, filename, "the bytecode is damaged, or nests too deeply")
-        return parse_mlir(source, context)
-    text = decode(source, filename)
+        module, text = parse_mlir(source, context), source.decode("latin-1")
+    else:
+        text = decode(source, filename)
+        module = _parse_text(text, filename, context)
+    if any(mark in text for mark in _SHARDY_IN_HLO):
+        from dtensor_dialect.round_trip import restore_shardy
+
+        with names_as_text(filename):
+            restore_shardy(module)
+    return module
+
+
+def _parse_text(text: str, filename: str, context: ir.Context) -> ir.Module:
     check_nesting(text, filename)
     if _HLO.match(text):
         from dtensor_dialect.hlo import import_hlo
@@ -71,5 +83,8 @@ def decode(source: str | bytes, filename: str) -> str:
     try:
         text = (source.encode() if isinstance(source, str) else source).decode("utf-8-sig")
     except UnicodeError as error:
+        if isinstance(source, bytes) and BYTECODE_MAGIC in source:
+            advice = "of a serialised jax.export.Exported, give its mlir_module_serialized"
+            raise Error(f"the input holds MLIR bytecode inside another format; {advice}", filename) from None
         raise Error(f"the input is neither UTF-8 text nor MLIR bytecode: {error}", filename) from None
     return re.sub(r"\r\n?", "\n", text) if "\r" in text else text
