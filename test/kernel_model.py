@@ -14,7 +14,7 @@ from dtensor_passes.lowering.tensorflow.kernels import KERNELS
 
 
 def _host_groups(operands, seen):
-    """Devices meet if their keys are equal, and are ordered by number."""
+    """Devices meet if their keys are equal, and stand in a ring whose order the program cannot foresee."""
     groups = {}
     for device, (_, size, group_key, instance_key) in sorted(operands.items()):
         groups.setdefault((int(size), int(group_key), int(instance_key)), []).append(device)
@@ -22,7 +22,7 @@ def _host_groups(operands, seen):
         assert len(members) == size
         assert seen.setdefault(group_key, members) == members, "a group key stays bound to its devices"
         assert seen.setdefault((group_key, instance_key), groups) is groups, "an instance key is used once"
-    return groups.values()
+    return [np.random.default_rng(key).permutation(members).tolist() for (_, key, _), members in groups.items()]
 
 
 def _kernel(name, attributes, ids, seen, operands):

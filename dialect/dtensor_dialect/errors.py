@@ -6,11 +6,13 @@ import contextlib
 import contextvars
 import re
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from dtensor_dialect.quoting import STRING, unquote
 
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 _FILE_LINE_COLUMN = re.compile(rf"({STRING})(?::(\d+):(\d+))?")
 
 
@@ -36,19 +38,44 @@ class Diagnostic(NamedTuple):
 
 
 class Error(Exception):
-    """Bad input, or a program that a pass refuses. `location` is `file:line:col` where that is known."""
+    """Bad input, or a program that a pass refuses.
+
+    `message` and `location`, which is `file:line:col` where that is known, are those of the first mistake.
+    `diagnostics` has every mistake that was found.
+    """
 
     def __init__(self, message: str, location: Any = None) -> None:
         self.message = message
         self.location = describe_location(location)
+        self.diagnostics = [Diagnostic("error", self.message, self.location)]
         super().__init__(self.message, self.location)
+
+    @staticmethod
+    def of_all(errors: Sequence[Error]) -> Error:
+        """One error that reports each of `errors`, of which there is at least one."""
+        error = Error(errors[0].message, errors[0].location)
+        error.diagnostics = [diagnostic for each in errors for diagnostic in each.diagnostics]
+        return error
 
     @property
     def diagnostic(self) -> Diagnostic:
-        return Diagnostic("error", self.message, self.location)
+        return self.diagnostics[0]
 
     def __str__(self) -> str:
-        return str(self.diagnostic)
+        return "\n".join(map(str, self.diagnostics))
+
+
+def try_each(action: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
+    """Like `map`, but it goes on after an `Error`, and then raises all of them as one."""
+    results, errors = [], []
+    for item in items:
+        try:
+            results.append(action(item))
+        except Error as error:
+            errors.append(error)
+    if errors:
+        raise errors[0] if len(errors) == 1 else Error.of_all(errors)
+    return results
 
 
 def op_error(op: Any, message: str) -> Error:

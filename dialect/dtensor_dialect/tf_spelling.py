@@ -23,6 +23,18 @@ KINDS: dict[str, Kind] = {
     "tf.DTensorAllScatter": "all_scatter",
     "tf.DTensorAllToAll": "all_to_all",
 }
+# TensorFlow's other ops for DTensor. No pass here lowers them.
+OTHER_OPS = (
+    "tf.CopyToMesh",
+    "tf.CopyToMeshGrad",
+    "tf.DTensorLayout",
+    "tf.DTensorRecv",
+    "tf.DTensorRestoreV2",
+    "tf.DTensorSend",
+    "tf.DTensorSetGlobalTPUArray",
+    "tf.DTensorShardedPrefix",
+    "tf.RelayoutLike",
+)
 # The constant operands that follow the data.
 CONSTANTS: dict[Kind, tuple[str, ...]] = {
     "all_reduce": ("group_assignment",),

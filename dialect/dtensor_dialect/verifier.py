@@ -2,54 +2,68 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from dtensor_dialect import tf_spelling
 from dtensor_dialect._jaxlib import ir, native_error
-from dtensor_dialect.errors import op_error
-from dtensor_dialect.reader import KINDS, CollectiveReader
-from dtensor_dialect.walk import all_ops
+from dtensor_dialect.errors import Error, op_error, try_each
+from dtensor_dialect.reader import KINDS, RESHARDS, CollectiveReader
+from dtensor_dialect.walk import all_ops, ops_named
+
+_KNOWN = sorted({*KINDS, *RESHARDS, *tf_spelling.OTHER_OPS})
 
 
-def _check_reshard(op: ir.Operation) -> None:
-    from dtensor_dialect import reshard
-
-    reshard.read(op)
-
-
-# Verifiers of the ops that are not collectives. They raise ValueError.
-_VERIFIERS: dict[str, Callable[[ir.Operation], None]] = {
-    "dtensor.reshard": _check_reshard,
-    "tf.DTensorLayout": lambda op: tf_spelling.check_layout_op(
-        op.attributes.get("layout"), [operand.type for operand in op.operands]
-    ),
-}
-
-
-def verify(module: ir.Module, lenient: bool = False) -> None:
-    """Raises a located `Error` for the first invalid op. `lenient` is as for `CollectiveReader`."""
+def verify(root: ir.Module | ir.Operation, lenient: bool = False) -> None:
+    """Raises an `Error` with a located diagnostic for each invalid op. `lenient` is as for `CollectiveReader`."""
     try:
-        module.operation.verify()
+        root.operation.verify()
     except ir.MLIRError as error:
-        raise native_error(error, module.operation.location) from None
-    ops = all_ops(module)
+        raise native_error(error, root.operation.location) from None
+    ops = all_ops(root)
     names = [op.name for op in ops]
-    if any(name.startswith(("tf.", "tf_device.")) for name in set(names)):
+    distinct = set(names)
+    if any(name.startswith(("tf.", "tf_device.")) for name in distinct):
         _check_dominance(ops)
+    ours = {name for name in distinct if name.lower().startswith(("dtensor.", "tf.dtensor"))}
     reader = CollectiveReader(lenient)
-    for op, name in zip(ops, names):
-        if name in KINDS:
-            reader.read(op)
-            if len(op.regions):
-                raise op_error(op, "takes no regions")
-        elif name in _VERIFIERS:
-            try:
-                _VERIFIERS[name](op)
-            except ValueError as error:
-                raise op_error(op, str(error)) from None
-        elif name.startswith("dtensor."):
-            known = sorted(known for known in (*KINDS, *_VERIFIERS) if known.startswith("dtensor."))
-            raise op_error(op, f"is unknown; the dialect has {', '.join(known)}")
+    try_each(lambda op: _verify_op(op, reader), (op for op, name in zip(ops, names) if name in ours))
+
+
+def _verify_op(op: ir.Operation, reader: CollectiveReader) -> None:
+    name = op.name
+    if name in KINDS:
+        reader.read(op)
+        if len(op.regions):
+            raise op_error(op, "takes no regions")
+        return
+    try:
+        if name == "dtensor.reshard":
+            from dtensor_dialect import reshard
+
+            reshard.read(op)
+        elif name == "tf.DTensorLayout":
+            tf_spelling.check_layout_op(op.attributes.get("layout"), [operand.type for operand in op.operands])
+        elif name not in _KNOWN:
+            owner, prefix = ("TensorFlow", "tf.") if name.lower().startswith("tf.") else ("the dialect", "dtensor.")
+            raise ValueError(f"is unknown; {owner} has {', '.join(op for op in _KNOWN if op.startswith(prefix))}")
+    except ValueError as error:
+        raise op_error(op, str(error)) from None
+
+
+def refuse_tensorflow_ops(module: ir.Module) -> None:
+    """For the passes that take a global StableHLO program."""
+    for op in ops_named(module, ("tf_device.cluster", "tf_executor.graph", *tf_spelling.KINDS))[:1]:
+        raise op_error(
+            op,
+            "is in TensorFlow's dialect, but only StableHLO and HLO can be partitioned. A DTensor dump is partitioned "
+            "already: use --lower-collectives. For a TensorFlow function, use dtensor_lower.tensorflow.function",
+        )
+
+
+def with_executor_advice(error: Error) -> Error:
+    """Adds what to do, if the parser stopped at TensorFlow's custom syntax for a graph."""
+    if "`tf_executor'" not in error.message:
+        return error
+    advice = "run TensorFlow's pass tf-executor-to-functional-conversion first, or print with --mlir-print-op-generic"
+    return Error(f"cannot read a tf_executor graph in its custom syntax; {advice}", error.location)
 
 
 def _check_dominance(ops: list[ir.Operation]) -> None:

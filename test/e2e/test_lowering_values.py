@@ -1,5 +1,7 @@
 """Lowered collectives against NumPy: on real XLA, on real TensorFlow, and on a model of GPU and TPU kernels."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -81,6 +83,63 @@ def test_dynamic_shapes():
 def test_devices_named_in_another_order_than_their_ids(placement):
     cases = list(every_kind(np.random.default_rng(6), NAMED_OUT_OF_ORDER, 3))
     check_results(cases, on_tensorflow(lowered(cases, ""), inputs_of(cases), placement))
+
+
+def set_ring_order(monkeypatch, order):
+    """For the groups of as many devices as `order` lists."""
+    v1 = tensorflow.tf.compat.v1
+    options = v1.GPUOptions(experimental={"collective_ring_order": order})
+    monkeypatch.setattr(v1, "ConfigProto", functools.partial(v1.ConfigProto, gpu_options=options))
+
+
+@pytest.mark.parametrize("order", ["0,3,1,2", "1,0"])
+@pytest.mark.parametrize("options", ["device=gpu", "device=cpu any-ring-order"])
+def test_any_ring_order_on_real_kernels(options, order, monkeypatch):
+    set_ring_order(monkeypatch, order)
+    rng, mesh = np.random.default_rng(7), Mesh.of({"x": 4})
+    kinds = ["all_gather", "all_to_all", "reduce_scatter", "collective_permute"] * 4
+    cases = [draw_case(rng, mesh, kind, "f32", "Add" if "reduce" in kind else None) for kind in kinds]
+    check_results(cases, on_tensorflow(lowered(cases, options), inputs_of(cases)))
+
+
+@pytest.mark.parametrize(
+    ("device", "pipeline", "expected"),
+    [
+        ("GPU", "dtensor-all-gather-lowering", [0, 1, 2, 3]),
+        ("CPU", "lower-collectives{any-ring-order}", [0, 1, 2, 3]),
+        ("CPU", "lower-collectives", [0, 3, 2, 1]),  # which is why the option exists
+    ],
+)
+def test_a_gather_under_a_ring_order(device, pipeline, expected, monkeypatch):
+    set_ring_order(monkeypatch, "0,3,2,1")
+    monkeypatch.setenv("LOWER_DTENSOR_GATHER_TO_COLLECTIVE_GATHER_V2", "1")
+    module = parse(f"""
+      func.func @main(%id: tensor<i32>, %a: tensor<1xf32>) -> tensor<4xf32> {{
+        %0 = "tf.DTensorAllGather"(%a) {{input_layout = #dtensor.layout<sharding_specs:x, mesh:|x=4|*{device}>,
+          output_layout = #dtensor.layout<sharding_specs:unsharded, mesh:|x=4|*{device}>}}
+          : (tensor<1xf32>) -> tensor<4xf32>
+        return %0 : tensor<4xf32>
+      }}""")
+    PassManager.parse(pipeline).run(module)
+    assert on_tensorflow(module, {d: [np.float32([d])] for d in range(4)})[0][0].tolist() == expected
+
+
+def test_minima_and_maxima_keep_nan_on_tensorflow():
+    module = parse("""
+      !m = tensor<9x9xf32>
+      !v = tensor<9xf32>
+      func.func @main(%x: !m, %y: !v) -> (!v, !v, !v) {
+        %zero = stablehlo.constant dense<0.0> : tensor<f32>
+        %0 = stablehlo.reduce(%x init: %zero) applies stablehlo.maximum across dimensions = [0]
+          : (!m, tensor<f32>) -> !v
+        %1 = stablehlo.minimum %y, %0 : !v
+        %2 = "dtensor.all_reduce"(%1) {mesh = #dtensor.mesh<|x=2|*CPU>, axes = ["x"], reduce_op = "Max"} : (!v) -> !v
+        return %0, %1, %2 : !v, !v, !v
+      }""")
+    PassManager.parse("lower-collectives").run(module)
+    ones = np.ones((9, 9), np.float32)
+    results = on_tensorflow(module, {0: [ones, ones[0]], 1: [np.where(np.eye(9), np.nan, ones), ones[0]]})
+    assert np.isnan(results[1]).all() and np.isnan(results[0][2]).all() and not np.isnan(results[0][:2]).any()
 
 
 @pytest.mark.parametrize("target", ["tf", "stablehlo"])

@@ -7,8 +7,9 @@ from typing import Literal
 
 from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.collective import Collective
-from dtensor_dialect.errors import op_error
+from dtensor_dialect.errors import op_error, try_each, warn
 from dtensor_dialect.reader import KINDS, RESHARDS, CollectiveReader, find_collectives, is_tf_spelled
+from dtensor_dialect.tf_spelling import OTHER_OPS
 from dtensor_dialect.walk import all_ops, is_unused, ops_named
 from dtensor_passes.emit.tensorflow import TfOps
 from dtensor_passes.lowering.calls import CallGraph, functions_around, main_function
@@ -35,6 +36,7 @@ class LowerCollectives:
     target            by default tf, or stablehlo if the mesh has no device type and `device` is not given
     device            for target=tf, instead of the mesh's device type; a mesh without one is on cpu
     nccl              GPUs use NCCL, which has a reduce-scatter
+    any-ring-order    on CPU too, groups learn their order at run time, so collective_ring_order may be set
     gather            native, or fill: add up neutral fills; by default fill on TPU and native elsewhere
     key-base          the first group key and instance key, to keep programs in one process apart
     widen-bf16-above  sums and products of bf16 over more devices than this are taken in f32
@@ -46,6 +48,7 @@ class LowerCollectives:
     gather: Literal["native", "fill"] | None = None
     key_base: int = 0
     widen_bf16_above: int | None = None
+    any_ring_order: bool = False
 
     def __post_init__(self) -> None:
         if not 0 <= self.key_base < 1 << 31:
@@ -63,9 +66,11 @@ class LowerCollectives:
                 operand.owner.erase()
 
     def _with_reshards_expanded(self, module: ir.Module) -> Found:
-        ops, reader = ops_named(module, {*KINDS, *RESHARDS}), CollectiveReader()
+        ops, reader = ops_named(module, {*KINDS, *RESHARDS, *OTHER_OPS}), CollectiveReader()
+        for op in (op for op in ops if op.name in OTHER_OPS):
+            warn(op.location, f"'{op.name}' op is left as it is; only TensorFlow's own DTensor passes handle it")
         if not any(op.name in RESHARDS for op in ops):
-            return [(op, reader.read(op)) for op in ops]
+            return [(op, reader.read(op)) for op in ops if op.name in KINDS]
         from dtensor_passes.lowering.reshards import expand_reshards
 
         expand_reshards(module, self._backend, self.nccl, self.gather)
@@ -91,8 +96,7 @@ class LowerCollectives:
         if self.target and self.target in TARGETS:
             lower_with(self.target, module)
             found = find_collectives(module)
-        for op, collective in found:
-            target.rewrite(op, collective)
+        try_each(lambda each: target.rewrite(*each), found)
         target.finish()
 
     def _device(self, op: ir.Operation, collective: Collective) -> str:
@@ -110,12 +114,12 @@ class LowerCollectives:
         add_device_ids(module, functions_around(op for op, _ in found) + ([] if main is None else [main]))
 
         ops, keys, widen = TfOps(), Keys(module, self.key_base), self.widen_bf16_above
-        targets: dict[str, Target] = {
-            "TPU": TpuTarget(ops, "TPU", self.gather != "native", widen),
-            **{d: HostTarget(ops, d, keys, self.nccl, self.gather == "fill", widen) for d in ("CPU", "GPU")},
-        }
-        for op, collective in found:
-            targets[self._device(op, collective)].rewrite(op, collective)
+        targets: dict[str, Target] = {"TPU": TpuTarget(ops, "TPU", self.gather != "native", widen)}
+        for device in ("CPU", "GPU"):
+            targets[device] = HostTarget(
+                ops, device, keys, self.nccl, self.gather == "fill", widen, self.any_ring_order
+            )
+        try_each(lambda each: targets[self._device(*each)].rewrite(*each), found)
 
 
 def tensorflow_device(op: ir.Operation, device_type: str | None) -> str:

@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.collective import Collective
-from dtensor_dialect.errors import Error, op_error
+from dtensor_dialect.errors import Error, op_error, try_each
 from dtensor_dialect.reader import find_collectives, is_tf_spelled
 from dtensor_passes.emit.tensorflow import TfOps
 from dtensor_passes.lowering.calls import CallGraph, functions_around
@@ -37,14 +37,11 @@ class _Lowering(Preset):
         if CallGraph(module).copy_for_each_call(functions_around(keyed)):
             found = _find(module, self.kind)
         ops, keys = TfOps(), Keys(module)
-        nccl, fill = (
-            _is_set("DTENSOR_GPU_USE_NCCL_COMMUNICATION"),
-            not _is_set("LOWER_DTENSOR_GATHER_TO_COLLECTIVE_GATHER_V2"),
-        )
+        nccl = _is_set("DTENSOR_GPU_USE_NCCL_COMMUNICATION")
+        fill = not _is_set("LOWER_DTENSOR_GATHER_TO_COLLECTIVE_GATHER_V2")
         targets: dict[str, Target] = {device: StagedHost(ops, device, keys, nccl, fill) for device in ("CPU", "GPU")}
         targets["TPU"] = StagedTpu(ops, "TPU", fill_gather=True)
-        for op, collective in found:
-            targets[tensorflow_device(op, collective.device_type)].rewrite(op, collective)
+        try_each(lambda each: targets[tensorflow_device(each[0], each[1].device_type)].rewrite(*each), found)
 
 
 @dataclass(frozen=True)

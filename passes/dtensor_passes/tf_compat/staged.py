@@ -17,7 +17,7 @@ from dtensor_dialect.layout import Layout
 from dtensor_dialect.tf_spelling import result_layout
 from dtensor_passes.emit.tensorflow import TfOps
 from dtensor_passes.lowering.target import is_static
-from dtensor_passes.lowering.tensorflow.host import HostTarget, in_slot_order
+from dtensor_passes.lowering.tensorflow.host import HostTarget, names_follow_ids
 from dtensor_passes.lowering.tensorflow.target import TensorFlowTarget
 from dtensor_passes.lowering.tensorflow.tpu import TpuTarget
 
@@ -117,11 +117,17 @@ class StagedTpu(_Staged, TpuTarget):
 
 
 class StagedHost(_Staged, HostTarget):
+    def slots_follow_ids(self, collective: Collective) -> bool:
+        """A ring starts at its first device, so the strength of links cannot reorder a pair of GPUs."""
+        if collective.groups.size == 2:
+            return names_follow_ids(collective.mesh)
+        return super().slots_follow_ids(collective)
+
     def single(self, x: ir.Value, collective: Collective) -> ir.Value:
         """A kernel that works along dimension 0 gets the one tiled dimension there by transposing."""
         tiling = collective.split + collective.concat
         uses_kernel = collective.kind == "all_gather" or (collective.reduce_op and self.nccl)
-        if not uses_kernel or len(tiling) != 1 or self.takes(x, collective) or not in_slot_order(collective):
+        if not uses_kernel or len(tiling) != 1 or self.takes(x, collective) or not self.in_slot_order(collective):
             return super().single(x, collective)
         [(dim, count)], order = tiling, list(range(x.type.rank))
         order[0], order[dim] = dim, 0

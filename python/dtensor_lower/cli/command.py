@@ -105,7 +105,7 @@ def _load_plugins(arguments: list[str]) -> None:
 
 def _as_error(error: Exception, prog: str) -> Error:
     if isinstance(error, Error):
-        return Error(error.message, error.location or prog)
+        return Error.of_all([Error(each.message, each.location or prog) for each in error.diagnostics])
     if isinstance(error, OSError):
         return Error(error.strerror or str(error), str(error.filename or prog))
     if isinstance(error, MemoryError):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
@@ -13,6 +14,10 @@ import numpy as np
 from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.errors import Error, op_error
 from dtensor_lower.runtime.arrays import constant_array, dtype_of, value_type
+
+# By default TensorFlow lets XLA drop NaN from a minimum or maximum on CPU. XLA reads its flags when it first compiles.
+if "xla_cpu_enable_fast_min_max" not in (_flags := os.environ.get("XLA_FLAGS", "")) and _flags[:1] in ("", " ", "-"):
+    os.environ["XLA_FLAGS"] = f"{_flags} --xla_cpu_enable_fast_min_max=false".strip()  # other text names a file
 
 try:
     import tensorflow as tf

@@ -25,7 +25,7 @@ func.func @all_reduce(%a: tensor<8xf32>) -> tensor<8xf32> {
 // CHECK-LABEL: func.func @reduce_scatter
 // CPU: "tf.CollectiveReduceV2"
 // CPU: "tf.Slice"{{.*}} -> tensor<2xf32>
-// NCCL: "tf.CollectiveReduceScatterV2"(%arg1, {{.*}}communication_hint = "nccl"
+// NCCL: "tf.CollectiveReduceScatterV2"({{.*}}communication_hint = "nccl"
 // TPU: "tf.XlaReduceScatter"(%arg1
 // HLO: "stablehlo.reduce_scatter"({{.*}}scatter_dimension = 0
 func.func @reduce_scatter(%a: tensor<8xf32>) -> tensor<2xf32> {
@@ -34,8 +34,12 @@ func.func @reduce_scatter(%a: tensor<8xf32>) -> tensor<2xf32> {
 }
 
 // CHECK-LABEL: func.func @all_gather
-// HOST: "tf.Bitcast"(%arg1) : (tensor<2xbf16>) -> tensor<2xf16>
-// HOST: "tf.CollectiveGatherV2"
+// CPU: "tf.Bitcast"(%arg1) : (tensor<2xbf16>) -> tensor<2xf16>
+// CPU: "tf.CollectiveGatherV2"
+// GPUs gather the data, and their ranks to put it in order.
+// NCCL: "tf.CollectiveGatherV2"{{.*}} -> tensor<4x2xf16>
+// NCCL: "tf.CollectiveGatherV2"{{.*}} -> tensor<4xi64>
+// NCCL: "tf.InvertPermutation"
 // TPU: dense<-0.000000e+00> : tensor<bf16>
 // TPU: "tf.XlaDynamicUpdateSlice"
 // TPU: "tf.XlaAllReduce"
@@ -67,7 +71,7 @@ func.func @all_to_all(%a: tensor<3x8xf32>) -> tensor<12x2xf32> {
 
 // A rotation of four devices is two rounds of swaps.
 // CHECK-LABEL: func.func @permute
-// HOST-COUNT-2: "tf.CollectiveGatherV2"
+// HOST-COUNT-2: "tf.CollectiveGatherV2"{{.*}} -> tensor<?x8xf32>
 // HOST-NOT: tf.Collective
 // TPU: "tf.CollectivePermute"(%arg1
 // HLO: "stablehlo.collective_permute"(%arg0)

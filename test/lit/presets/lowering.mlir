@@ -12,16 +12,19 @@
 func.func @main(%id: tensor<i32>, %a: tensor<3x1xui8>, %b: tensor<3x3xbf16>, %c: tensor<3x1xcomplex<f32>>) {
   // STAGE: "tf.TensorStridedSliceUpdate"
   // STAGE: "tf.DTensorAllReduce"
-  // NATIVE: "tf.Transpose"(%arg1
+  // NATIVE: "tf.Reshape"(%arg1
   // NATIVE: %cst{{.*}} = "tf.Const"() <{value = dense<0> : tensor<i32>}>
   // NATIVE-NEXT: "tf.CollectiveGatherV2"
+  // Three GPUs must learn their order.
+  // NATIVE: "tf.CollectiveGatherV2"{{.*}} -> tensor<3xi64>
   // TYPES: "tf.DTensorAllGather"{{.*}} -> tensor<3x3xi64>
   %0 = "tf.DTensorAllGather"(%a) {input_layout = #sharded, output_layout = #whole} : (tensor<3x1xui8>) -> tensor<3x3xui8>
 
   // A later flag counts on from the keys of an earlier one.
   // STAGE: "tf.DTensorAllReduce"(%arg2
   // STAGE-NEXT: "tf.DTensorAllScatter"
-  // NATIVE: <{value = dense<1> : tensor<i32>}>
+  // NATIVE: <{value = dense<3> : tensor<i32>}>
+  // NATIVE: <{value = dense<3> : tensor<i32>}>
   // NATIVE-NEXT: "tf.CollectiveReduceScatterV2"
   // TYPES: "tf.DTensorReduceScatter"{{.*}} -> tensor<1x3xf32>
   // TYPES-NEXT: "tf.Cast"{{.*}}sharding_specs:x,unsharded, mesh:|x=3|0,1,2|0,1,2|/job:localhost/task:0/device:GPU:0,

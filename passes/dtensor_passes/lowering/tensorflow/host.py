@@ -1,7 +1,10 @@
 """TensorFlow on CPU and GPU.
 
-Its kernels work along dimension 0 and order a group by device number, whatever the mesh says. A device's place in
-that order is its *slot*; blocks are reordered between ranks and slots around each kernel.
+Its kernels work along dimension 0 and order a group by its ring, whatever the mesh says. A device's place in the ring
+is its *slot*; blocks are reordered between ranks and slots around each kernel.
+
+CPUs stand in the ring in the order of their names, unless the user sets `collective_ring_order`. GPUs stand in the
+order of their strongest links, which only the running program can know: the group then gathers its members' ranks.
 """
 
 from __future__ import annotations
@@ -22,9 +25,11 @@ from dtensor_passes.lowering.tensorflow.keys import Keys
 from dtensor_passes.lowering.tensorflow.swaps import plan_swaps
 from dtensor_passes.lowering.tensorflow.target import TensorFlowTarget
 
+_MERGE_AND_FINAL_OPS = {"Mean": ("Add", "Div")} | {name: (name, "Id") for name in ("Add", "Mul", "Min", "Max")}
+
 
 @functools.lru_cache(maxsize=64)
-def _slots_follow_ids(mesh: Mesh) -> bool:
+def names_follow_ids(mesh: Mesh) -> bool:
     """False if the mesh names its devices in another order than it numbers them."""
     named = zip(mesh.ids, mesh.global_devices) if mesh.global_devices else zip(mesh.local_ids, mesh.local_devices)
     names = [re.sub(r"\d+", lambda number: number[0].zfill(9), name) for _, name in sorted(named)]
@@ -42,23 +47,35 @@ def _ranks_by_slot(mesh: Mesh, groups: Groups) -> np.ndarray | None:
     return ranks[0] if (ranks == ranks[0]).all() else ranks
 
 
-def in_slot_order(collective: Collective) -> bool:
-    return _slots_follow_ids(collective.mesh) and _ranks_by_slot(collective.mesh, collective.groups) is None
-
-
 class HostTarget(TensorFlowTarget):
     reduce_kernel = "CollectiveReduceV2"
 
     def __init__(
-        self, ops: TfOps, device: str, keys: Keys, nccl: bool, fill_gather: bool, widen_bf16_above: int | None = None
+        self,
+        ops: TfOps,
+        device: str,
+        keys: Keys,
+        nccl: bool,
+        fill_gather: bool,
+        widen_bf16_above: int | None = None,
+        any_ring_order: bool = False,
     ) -> None:
         super().__init__(ops, device, fill_gather, widen_bf16_above)
         self._keys, self.nccl = keys, nccl and device == "GPU"
+        self._any_ring_order = any_ring_order or device == "GPU"
         self._hint = {"communication_hint": ir.StringAttr.get("nccl")} if self.nccl else {}
         self._reductions = {
             name: self._hint | {"merge_op": ir.StringAttr.get(merge), "final_op": ir.StringAttr.get(final)}
-            for name, merge, final in [("Mean", "Add", "Div"), *((op, op, "Id") for op in ("Add", "Mul", "Min", "Max"))]
+            for name, (merge, final) in _MERGE_AND_FINAL_OPS.items()
         }
+
+    def slots_follow_ids(self, collective: Collective) -> bool:
+        """Whether each group's ring is certain to be in the order of its device ids."""
+        return not self._any_ring_order and names_follow_ids(collective.mesh)
+
+    def in_slot_order(self, collective: Collective) -> bool:
+        """Whether every rank is certain to be its own slot."""
+        return self.slots_follow_ids(collective) and _ranks_by_slot(collective.mesh, collective.groups) is None
 
     def takes(self, x: ir.Value, collective: Collective) -> bool:
         if collective.kind == "all_scatter" or (collective.reduce_op and not self._scatters_natively(x, collective)):
@@ -66,7 +83,7 @@ class HostTarget(TensorFlowTarget):
         if collective.kind == "all_gather" and self.fills(x):
             return True
         dims = [dim for dim, _ in collective.split + collective.concat]
-        return dims == [0] and in_slot_order(collective)
+        return dims == [0] and self.in_slot_order(collective)
 
     def _group(self, collective: Collective) -> tuple[ir.Value, ir.Value]:
         """The size and the key of this device's group."""
@@ -89,22 +106,26 @@ class HostTarget(TensorFlowTarget):
         instance = self.ops.typed("Const", self.ops.scalar_i32, (), {"value": key})
         return self.ops.typed(name, type_, (x, *group, instance), attrs or self._hint)
 
+    def _gather_ranks(self, mesh: Mesh, ranks: np.ndarray, size: int, group: Sequence[ir.Value]) -> ir.Value:
+        """The rank at each slot of this device's group, as its members tell each other. `ranks` is by position."""
+        own = self.ops.table_lookup(mesh, ranks[:, None], np.int64)
+        return self._kernel("CollectiveGatherV2", ir.RankedTensorType.get([size], self.ops.i64), own, group)
+
     def _reorder(self, rows: ir.Value, collective: Collective, to_slots: bool) -> ir.Value:
-        if in_slot_order(collective):
+        """From a row for each rank to a row for each slot, or back."""
+        if self.in_slot_order(collective):
             return rows
         ops, mesh, groups = self.ops, collective.mesh, collective.groups
 
         def ranks_by_slot() -> ir.Value:
-            if not _slots_follow_ids(mesh):  # the group tells each other, so where ids are placed does not matter
-                rank = ops.table_lookup(mesh, groups.ranks[:, None], np.int64)
-                type_ = ir.RankedTensorType.get([groups.size], ops.i64)
-                return self._kernel("CollectiveGatherV2", type_, rank, self._group(collective))
+            if not self.slots_follow_ids(collective):
+                return self._gather_ranks(mesh, groups.ranks, groups.size, self._group(collective))
             table = ops.constant(np.asarray(_ranks_by_slot(mesh, groups)))
             return table if table.type.rank == 1 else ops.take(table, ops.table_lookup(mesh, groups.rows))
 
-        order = ops.shared(("ranks by slot", mesh, groups), ranks_by_slot)
+        order = ops.shared(("ranks by slot", self.device, mesh, groups), ranks_by_slot)
         if not to_slots:
-            order = ops.shared(("slots by rank", mesh, groups), lambda: ops.like("InvertPermutation", order))
+            order = ops.shared(("inverse", order), lambda: ops.like("InvertPermutation", order))
         return ops.take(rows, order)
 
     def reduce(self, x: ir.Value, collective: Collective, reduce_op: str) -> ir.Value:
@@ -148,10 +169,9 @@ class HostTarget(TensorFlowTarget):
         rounds = ops.shared(("rounds", collective), lambda: plan_swaps(collective.position_pairs(), mesh.size))
 
         def emit(x: ir.Value) -> ir.Value:
-            if not rounds or (len(rounds) < groups.size - 1 and _slots_follow_ids(mesh)):
-                key = self.device, collective
-                for operands in ops.shared(key, lambda: [self._swap_operands(mesh, partners) for partners in rounds]):
-                    x = self._swap(x, *operands)
+            if not rounds or len(rounds) < groups.size - 1:
+                for partners in rounds:
+                    x = self._swap(x, collective, partners)
             else:
                 gather = replace(collective, kind="all_gather", concat=((0, groups.size),))
                 stacked = self.gather(ops.reshape(x, [1, *self.dims(x)]), gather)
@@ -163,12 +183,20 @@ class HostTarget(TensorFlowTarget):
 
         return self.moved(x, "CollectiveGatherV2", emit)
 
-    def _swap_operands(self, mesh: Mesh, partners: list[int]) -> tuple[ir.Value, ...]:
-        """The size and key of this device's pair, and its partner's slot. A device that rests is a group of one."""
-        ids, lookup = np.array(mesh.ids), functools.partial(self.ops.table_lookup, mesh)
-        return lookup(1 + (ids[partners] != ids)), self._key(mesh, enumerate(partners)), lookup(ids[partners] > ids)
+    def _swap(self, x: ir.Value, collective: Collective, partners: list[int]) -> ir.Value:
+        """The `x` of this device's partner. A device that is its own partner is a group of one."""
+        ops, mesh = self.ops, collective.mesh
 
-    def _swap(self, x: ir.Value, size: ir.Value, key: ir.Value, slot: ir.Value) -> ir.Value:
-        row = self.ops.reshape(x, [1, *self.dims(x)])
+        def pair_and_partners_slot() -> tuple[Sequence[ir.Value], ir.Value]:
+            ids = np.array(mesh.ids)
+            pair = ops.table_lookup(mesh, np.where(ids[partners] == ids, 1, 2)), self._key(mesh, enumerate(partners))
+            partners_rank = ops.table_lookup(mesh, ids[partners] > ids)
+            if self.slots_follow_ids(collective):
+                return pair, partners_rank
+            # Every order of one or two devices is its own inverse.
+            return pair, ops.take(self._gather_ranks(mesh, ids > ids[partners], DYNAMIC, pair), partners_rank)
+
+        pair, slot = ops.shared(("swap", self.device, mesh, tuple(partners)), pair_and_partners_slot)
+        row = ops.reshape(x, [1, *self.dims(x)])
         type_ = ir.RankedTensorType.get([DYNAMIC, *x.type.shape], x.type.element_type)
-        return self.ops.take(self._kernel("CollectiveGatherV2", type_, row, (size, key)), slot)
+        return ops.take(self._kernel("CollectiveGatherV2", type_, row, pair), slot)
