@@ -1,4 +1,4 @@
-"""Passes that jaxlib provides."""
+"""Passes that jaxlib provides. Unlike ours, they run on any op that is isolated from above."""
 
 from __future__ import annotations
 
@@ -7,35 +7,32 @@ from dataclasses import dataclass
 from dtensor_dialect._jaxlib import ir, run_native
 
 
-@dataclass(frozen=True)
 class Native:
-    """Any pipeline of MLIR's, StableHLO's or Shardy's passes."""
+    """A pipeline of MLIR's, StableHLO's or Shardy's passes."""
 
-    pipeline: str
+    def __init__(self, pipeline: str) -> None:
+        self.pipeline = pipeline
 
     def run(self, module: ir.Module) -> None:
         run_native(module, self.pipeline)
 
 
 @dataclass(frozen=True)
-class Canonicalize:
+class Canonicalize(Native):
     """MLIR's canonicalizer. It leaves `dtensor.*` and `tf.*` ops alone."""
 
-    def run(self, module: ir.Module) -> None:
-        run_native(module, "canonicalize")
+    pipeline = "canonicalize"
 
 
 @dataclass(frozen=True)
-class Cse:
+class Cse(Native):
     """MLIR's elimination of common subexpressions. It leaves `dtensor.*` and `tf.*` ops alone."""
 
-    def run(self, module: ir.Module) -> None:
-        run_native(module, "cse")
+    pipeline = "cse"
 
 
 @dataclass(frozen=True)
-class SymbolDce:
+class SymbolDce(Native):
     """MLIR's removal of unused private functions."""
 
-    def run(self, module: ir.Module) -> None:
-        run_native(module, "symbol-dce")
+    pipeline = "symbol-dce"

@@ -48,13 +48,13 @@ def placeholder(hint: Any) -> str:
 def with_options(pass_class: type, text: str) -> Any:
     """An instance of the pass. Raises ValueError."""
     known, values, position = option_types(pass_class), {}, 0
-    text = text.strip()
+    text, hint = text.strip(), ""
     while position < len(text):
         if not (match := _OPTION.match(text, position)):
-            raise ValueError(f"cannot read the options {excerpt(text[position:])}; expected name=value")
+            raise ValueError(f"cannot read the options {excerpt(text[position:])}; expected name=value{hint}")
         position, name = match.end(), match[1].lower().replace("_", "-")
         if name not in known:
-            raise ValueError(f"no option {excerpt(name)}; it has {', '.join(known) or 'none'}")
+            raise ValueError(f"no option {excerpt(name)}; it has {', '.join(known) or 'none'}{hint}")
         if name in values:
             raise ValueError(f"option {name} is given twice")
         value = next((group for group in match.groups()[1:] if group is not None), None)
@@ -62,6 +62,8 @@ def with_options(pass_class: type, text: str) -> Any:
             values[name] = _convert(value, known[name])
         except (ValueError, KeyError):
             raise ValueError(f"option {name} is {excerpt(value or '')}; expected {placeholder(known[name])}") from None
+        # If the next word is no option, it may be the rest of a path.
+        hint = f'. A value with a space needs quotes of its own: {name}="…"' if known[name] is str else ""
     return pass_class(**{name.replace("-", "_"): value for name, value in values.items()})
 
 

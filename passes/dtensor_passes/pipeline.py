@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from dtensor_dialect._jaxlib import ir, native_pipeline
+from dtensor_dialect._jaxlib import make_context, native_pipeline
 from dtensor_dialect.errors import Error
 from dtensor_dialect.quoting import excerpt
 from dtensor_passes import registry
@@ -18,32 +18,42 @@ _ITEM = re.compile(rf"\s*(?:([\w.-]+)\s*(?:(\()|\{{({_OPTIONS})\}})?|([,)]))\s*"
 _ANCHORS = ("builtin.module", "func.func", "any")
 
 
-def make_pass(name: str, options: str = "") -> Pass:
-    """The registered pass `name`, with options such as `target=tf device=gpu`."""
+def make_pass(name: str, options: str = "", in_function: bool = False) -> Pass:
+    """The pass `name`, with options such as `target=tf device=gpu`.
+
+    Registered passes always see the whole module. Any other name is looked up among jaxlib's passes.
+    """
+    if not registry.has_pass(name):
+        return _native(f"{name}{{{options}}}" if options else name, in_function)
     try:
         return with_options(registry.pass_class(name), options)
     except ValueError as error:
         raise Error(f"pass {name}: {error}") from None
 
 
-def parse_pipeline(text: str) -> list[tuple[str, Pass]]:
-    """The passes with their names. The outer `builtin.module(…)` is optional.
+def is_pass(name: str) -> bool:
+    """Whether it is registered, or one of jaxlib's."""
+    try:
+        return registry.has_pass(name) or bool(re.fullmatch(r"[\w-]+", name) and _native(name, False))
+    except Error:
+        return False
 
-    Registered passes always see the whole module. Any other name is looked up among jaxlib's passes.
-    """
-    passes: list[tuple[str, Pass]] = []
-    for name, options, in_function in _items(text.strip()):
-        if registry.has_pass(name):
-            passes.append((name, make_pass(name, options)))
-            continue
-        pipeline = f"{name}{{{options}}}" if options else name
-        pipeline = f"func.func({pipeline})" if in_function else pipeline
-        try:
-            native_pipeline(pipeline, ir.Context())
-        except Error as error:
-            raise Error(f"{error.message}; `dtensor-opt --help` lists the passes") from None
-        passes.append((name, Native(pipeline)))
-    return passes
+
+def _native(item: str, in_function: bool) -> Native:
+    """A pass that takes only functions runs on each of them, as in `mlir-opt`."""
+    pipeline = f"func.func({item})" if in_function else item
+    try:
+        native_pipeline(pipeline, make_context())  # making a context also registers Shardy's passes
+    except Error as error:
+        if not in_function and "restricted to 'func.func'" in error.message:
+            return _native(item, True)
+        raise Error(f"{error.message}; `dtensor-opt --help` lists the passes") from None
+    return Native(pipeline)
+
+
+def parse_pipeline(text: str) -> list[tuple[str, Pass]]:
+    """The passes with their names. The outer `builtin.module(…)` is optional."""
+    return [(name, make_pass(name, options, in_function)) for name, options, in_function in _items(text.strip())]
 
 
 def _items(text: str) -> Iterator[tuple[str, str, bool]]:

@@ -21,22 +21,22 @@ BUILT_IN_TARGETS = ("tf", "stablehlo")
 TARGETS: dict[str, Lowering] = {}
 _RULES: dict[str, RuleText] = {}
 
-_PRESETS = "dtensor_passes.tf_compat.lowering"
 _PASSES: dict[str, str | type] = {
     "auto-shard": "dtensor_passes.autoshard.auto_shard:AutoShard",
     "spmd-partition": "dtensor_passes.spmd.spmd_partition:SpmdPartition",
     "optimize-collectives": "dtensor_passes.optimize.optimize_collectives:OptimizeCollectives",
     "lower-collectives": "dtensor_passes.lowering.lower_collectives:LowerCollectives",
+    "inline": "dtensor_passes.inline:Inline",
     "canonicalize": "dtensor_passes.native:Canonicalize",
     "cse": "dtensor_passes.native:Cse",
     "symbol-dce": "dtensor_passes.native:SymbolDce",
-    "dtensor-all-gather-lowering": f"{_PRESETS}:AllGatherLowering",
-    "dtensor-all-reduce-lowering": f"{_PRESETS}:AllReduceLowering",
-    "dtensor-all-scatter-lowering": f"{_PRESETS}:AllScatterLowering",
-    "dtensor-all-to-all-lowering": f"{_PRESETS}:AllToAllLowering",
-    "dtensor-reduce-scatter-lowering": f"{_PRESETS}:ReduceScatterLowering",
-    "dtensor-collective-type-lowering": f"{_PRESETS}:CollectiveTypeLowering",
-    "dtensor-mixed-precision-reduce": f"{_PRESETS}:MixedPrecisionReduce",
+    "dtensor-all-gather-lowering": "dtensor_passes.tf_compat.lowering:AllGatherLowering",
+    "dtensor-all-reduce-lowering": "dtensor_passes.tf_compat.lowering:AllReduceLowering",
+    "dtensor-all-scatter-lowering": "dtensor_passes.tf_compat.lowering:AllScatterLowering",
+    "dtensor-all-to-all-lowering": "dtensor_passes.tf_compat.lowering:AllToAllLowering",
+    "dtensor-reduce-scatter-lowering": "dtensor_passes.tf_compat.lowering:ReduceScatterLowering",
+    "dtensor-collective-type-lowering": "dtensor_passes.tf_compat.lowering:CollectiveTypeLowering",
+    "dtensor-mixed-precision-reduce": "dtensor_passes.tf_compat.lowering:MixedPrecisionReduce",
     "dtensor-allreduce-sum-optimization": "dtensor_passes.tf_compat.optimize:SumOptimization",
     "dtensor-allreduce-scatter-optimization": "dtensor_passes.tf_compat.optimize:ScatterOptimization",
     "dtensor-allreduce-combine-optimization": "dtensor_passes.tf_compat.optimize:CombineOptimization",
