@@ -13,6 +13,9 @@ from __future__ import annotations
 
 import functools
 import math
+import os
+import threading
+import weakref
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -24,7 +27,7 @@ Table = NDArray[np.int64]
 class Axis:
     """A coordinate in `range(size)` for each device. It is `device // stride % size` unless `stride` is 0."""
 
-    __slots__ = ("_table", "devices", "size", "stride")
+    __slots__ = ("__weakref__", "_table", "devices", "size", "stride")
 
     def __init__(self, devices: int, size: int, stride: int, table: Table | None = None) -> None:
         self.devices, self.size, self.stride, self._table = devices, size, stride, table
@@ -41,18 +44,31 @@ class Axis:
 
 Axes = tuple[Axis, ...]
 
-_interned: dict[tuple[int, int, int | bytes], Axis] = {}
+# An axis stays here for as long as anything refers to it, so two equal axes never exist at once.
+_interned: weakref.WeakValueDictionary[tuple[int, int, int | bytes], Axis] = weakref.WeakValueDictionary()
+_interning = threading.RLock()
+if hasattr(os, "register_at_fork"):  # A fork must not inherit the lock from a thread that it does not have.
+    os.register_at_fork(
+        before=_interning.acquire, after_in_parent=_interning.release, after_in_child=_interning.release
+    )
 
 
+def _intern(axis: Axis) -> Axis:
+    key = axis.devices, axis.size, axis.stride or axis.coordinates.tobytes()
+    with _interning:
+        return _interned.setdefault(key, axis)
+
+
+@functools.lru_cache(1024)
 def _regular(devices: int, size: int, stride: int) -> Axis:
-    return _interned.setdefault((devices, size, stride), Axis(devices, size, stride))
+    return _intern(Axis(devices, size, stride))
 
 
 def _axis(table: Table, size: int) -> Axis:
     devices, stride = len(table), int(np.argmax(table == 1))
     if stride and devices % (stride * size) == 0 and (table == np.arange(devices) // stride % size).all():
         return _regular(devices, size, stride)
-    return _interned.setdefault((devices, size, table.tobytes()), Axis(devices, size, 0, table))
+    return _intern(Axis(devices, size, 0, table))
 
 
 def primes(number: int) -> list[int]:
