@@ -218,11 +218,11 @@ def test_a_replicated_value_is_not_sliced_only_to_be_exchanged():
     assert not collectives(text)
 
 
-def test_a_plan_for_tensorflow_avoids_its_dear_permutes():
+def test_a_plan_for_tensorflow_has_fewer_of_its_dear_permutes():
     text = hlo("""x = f32[16,16] parameter(0), sharding={devices=[4,1]<=[4]}
         ROOT r = f32[16,16] copy(x), sharding={devices=[2,1,2]0,2,1,3 last_tile_dim_replicate}""")
-    costs = {backend: collectives(text, backend=backend) for backend in ("stablehlo", "cpu")}
-    assert costs["stablehlo"] != costs["cpu"], costs
+    assert collectives(text, backend="stablehlo") == ["collective_permute", "collective_permute"]
+    assert collectives(text, backend="cpu") == ["collective_permute", "all_gather"]
     assert_right(text, backend="cpu")
 
 

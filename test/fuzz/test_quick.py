@@ -28,4 +28,5 @@ def test_mutated_programs_compile_or_get_a_located_error():
     programs.warm_up()
     verdicts = programs.outcomes(range(250))
     assert {seed: v for seed, v in enumerate(verdicts) if v not in ("compiled", "refused")} == {}
-    assert min(Counter(verdicts).values()) > 20
+    counts = Counter(verdicts)
+    assert counts["compiled"] > 20 and counts["refused"] > 20, counts
