@@ -8,7 +8,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxlib.mlir import ir
 
 import dtensor_lower
-from dtensor_lower._verify import Verifier
+from dtensor_lower._verify.verify import Verifier
 from dtensor_lower.runtime import xla
 from dtensor_lower.runtime.jobs import run_all
 from dtensor_passes.spmd.spmd_partition import SpmdPartition

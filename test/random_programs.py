@@ -22,7 +22,7 @@ from jaxlib.mlir import ir
 
 import dtensor_lower
 from dtensor_dialect.walk import all_ops
-from dtensor_lower._verify import Verifier
+from dtensor_lower._verify.verify import Verifier
 from dtensor_lower.runtime.jobs import run_all
 from dtensor_passes.spmd.spmd_partition import SpmdPartition
 from random_ops import LAST, OPS

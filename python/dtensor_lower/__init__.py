@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from dtensor_lower._pass_manager import PassManager
     from dtensor_lower._reshard_plan import plan_reshard
     from dtensor_lower._run import run
-    from dtensor_lower._verify import verify
+    from dtensor_lower._verify.verify import verify
     from dtensor_passes.registry import register_pass, register_rule, register_target
 
 __all__ = [
@@ -68,7 +68,7 @@ _LAZY = {
     **dict.fromkeys(("collective_permute", "device_id", "reduce_scatter"), "dtensor_dialect.ops"),
     "auto_shard": "dtensor_lower._auto_shard",
     "explain": "dtensor_lower._explain.explain",
-    "verify": "dtensor_lower._verify",
+    "verify": "dtensor_lower._verify.verify",
     "plan_reshard": "dtensor_lower._reshard_plan",
     "reshard": "dtensor_dialect.reshard",
 }

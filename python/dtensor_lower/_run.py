@@ -143,16 +143,12 @@ def _mesh_ids(module: ir.Module) -> list[int]:
 
 
 def _checked(value: ArrayLike, type_: ir.Type, name: str) -> np.ndarray:
-    from dtensor_lower.runtime.arrays import dtype_of
+    from dtensor_lower.runtime.arrays import converted
 
     if not isinstance(type_, ir.ShapedType):
         raise Error(f"{name} has type {type_}; only tensors can be given")
-    array, dtype = np.asarray(value), dtype_of(type_.element_type)
+    array = np.asarray(value)
     shape = type_.shape if type_.has_rank else array.shape
     if len(shape) != array.ndim or any(want not in (got, DYNAMIC) for want, got in zip(shape, array.shape)):
         raise Error(f"{name} has shape {list(array.shape)}; expected {type_}")
-    if array.dtype == np.dtype((np.void, dtype.itemsize)):  # how .npz files keep bf16 and its kin
-        return array.view(dtype)
-    if array.dtype.kind not in "biufcV" or (dtype.kind in "biu" and not np.array_equal(array.astype(dtype), array)):
-        raise Error(f"{name} has {array.dtype} values that {type_} cannot hold")
-    return array.astype(dtype)
+    return converted(array, type_, name)

@@ -14,7 +14,7 @@ import random_programs
 import step_models
 from dtensor_dialect._jaxlib import ir
 from dtensor_lower import Error, auto_shard
-from dtensor_lower._verify import Verifier
+from dtensor_lower._verify.verify import Verifier
 from dtensor_lower.runtime.jobs import run_all
 from dtensor_lower.runtime.xla import run_on_one_device, run_partitioned_by_xla
 from dtensor_passes.spmd.spmd_partition import SpmdPartition

@@ -46,7 +46,7 @@ def _by_device(arguments: list[np.ndarray], ids: tuple[int, ...], path: str) -> 
 
 
 def _verify(parser: Flags, flags: argparse.Namespace) -> int:
-    from dtensor_lower._verify import verify
+    from dtensor_lower._verify.verify import verify
     from dtensor_passes.spmd.spmd_partition import SpmdPartition
 
     if flags.output or flags.engine == "tf":

@@ -6,6 +6,7 @@ import re
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import ArrayLike
 
 from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.errors import Error
@@ -21,6 +22,16 @@ def dtype_of(element: ir.Type) -> np.dtype:
     if not (dtype := getattr(ml_dtypes, name, None) or getattr(np, name, None)):
         raise Error(f"NumPy has no elements of type {element}")
     return np.dtype(dtype)
+
+
+def converted(given: ArrayLike, type_: ir.Type, name: str) -> np.ndarray:
+    """A user's array with the elements of a tensor type. Floats may be rounded, but integers must fit."""
+    array, dtype = np.asarray(given), dtype_of(type_.element_type)
+    if array.dtype == np.dtype((np.void, dtype.itemsize)):  # how .npz files keep bf16 and its kin
+        return array.view(dtype)
+    if array.dtype.kind not in "biufcV" or (dtype.kind in "biu" and not np.array_equal(array.astype(dtype), array)):
+        raise Error(f"{name} has {array.dtype} values that {type_} cannot hold")
+    return array.astype(dtype)
 
 
 def constant_array(op: ir.Operation) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,10 @@ class Job(NamedTuple):
     inputs: list[list[np.ndarray]]
     xla_partitions: int = 0
     shardy: bool = False
+
+
+Execute = Callable[[list[Job]], list[Any]]
+"""`run_all`, here or in another process."""
 
 
 def run_all(jobs: list[Job]) -> list[Any]:

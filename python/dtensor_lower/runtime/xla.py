@@ -13,6 +13,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jaxlib import lapack
 
 from dtensor_dialect import hlo_sharding
 from dtensor_dialect._jaxlib import xla_client
@@ -25,6 +26,8 @@ _PARTITIONED = "*after_spmd-partitioning*.txt"
 
 @functools.cache
 def _client(devices: int) -> Any:
+    # JAX loads LAPACK's kernels when it lowers a call to one, which may have been in another process.
+    lapack.prepare_lapack_call("potrf_ffi", np.float32)
     return xla_client().make_cpu_client(num_devices=devices)
 
 

@@ -1,0 +1,1 @@
+"""Checks a partitioned program by running it beside the unsharded one."""
