@@ -22,6 +22,7 @@ FIELDS: dict[Kind, tuple[str, ...]] = {
     "device_id": (),
 }
 VARIADIC = ("all_reduce", "all_gather", "reduce_scatter")
+_DIMS = ("dim", "split_dim", "concat_dim")
 _READERS = {"reduce_op": read_string, "pairs": read_table}
 
 
@@ -55,20 +56,19 @@ def describe(kind: Kind, mesh: Mesh, axes: tuple[str, ...] | None, groups: Group
             raise ValueError(f"pairs have shape {list(fields['pairs'].shape)}; expected [number of pairs, 2]")
         pairs = tuple(map(tuple, fields["pairs"].tolist()))
         check_pairs(pairs, groups.size)
-    split, concat = ("split_dim", "dim") if kind == "all_gather" else ("dim", "concat_dim")
-    split = "split_dim" if kind == "all_to_all" else split
-
-    def tiling(name: str) -> Tiling:
-        return ((int(fields[name]), groups.size),) if name in fields else ()
-
+    tilings: dict[str, Tiling] = {name: ((int(fields[name]), groups.size),) for name in _DIMS if name in fields}
+    if "dim" in tilings:
+        tilings["concat_dim" if kind == "all_gather" else "split_dim"] = tilings["dim"]
+    split, concat = tilings.get("split_dim", ()), tilings.get("concat_dim", ())
     reduce_op = reduction_named(fields["reduce_op"]) if "reduce_op" in fields else None
-    return Collective(kind, mesh, groups, axes, reduce_op, tiling(split), tiling(concat), pairs, mesh.device_type)
+    return Collective(kind, mesh, groups, axes, reduce_op, split, concat, pairs, mesh.device_type)
 
 
 def check_operands(collective: Collective, types: Sequence[ir.Type]) -> list[list[int] | None]:
     """The result's shape for each operand; None for an unranked one."""
     if not types or (len(types) > 1 and collective.kind not in VARIADIC):
-        raise ValueError(f"has {len(types)} operands; expected one{' or more' * (collective.kind in VARIADIC)}")
+        expected = "one or more" if collective.kind in VARIADIC else "one"
+        raise ValueError(f"has {len(types)} operands; expected {expected}")
     shapes: list[list[int] | None] = []
     for type_ in types:
         if isinstance(type_, ir.RankedTensorType):

@@ -38,6 +38,37 @@ def test_random_program(spelling, passes, motifs):
     program.check(zip(*(results[device] for device in mesh.ids)))
 
 
+@pytest.mark.parametrize("target", ["stablehlo", "tf"])
+def test_reduce_scatters_are_summed_and_combined_past_the_reductions_that_use_them(target):
+    scatter = '{mesh = #dtensor.mesh<|x=2|>, axes = ["x"], dim = 0, reduce_op = "Add"} : (!whole) -> !half'
+    module = parse(f"""
+        !whole = tensor<4xf32>
+        !half = tensor<2xf32>
+        func.func @main(%a: !whole, %b: !whole) -> (tensor<f32>, !half) {{
+          %zero = stablehlo.constant dense<0.0> : tensor<f32>
+          %0 = "dtensor.reduce_scatter"(%a) {scatter}
+          %1 = stablehlo.reduce(%0 init: %zero) applies stablehlo.add across dimensions = [0]
+            : (!half, tensor<f32>) -> tensor<f32>
+          %2 = stablehlo.multiply %a, %b : !whole
+          %3 = "dtensor.reduce_scatter"(%b) {scatter}
+          %4 = "dtensor.reduce_scatter"(%2) {scatter}
+          %5 = stablehlo.subtract %4, %3 : !half
+          return %1, %5 : tensor<f32>, !half
+        }}""")
+    PassManager.parse("optimize-collectives").run(module)
+    assert [len(op.operands) for op, _ in find_collectives(module)] == [2]
+    PassManager.parse(f"lower-collectives{{target={target}}}").run(module)
+    a, b = np.random.default_rng(0).integers(-9, 9, (2, 2, 4)).astype(np.float32)
+    if target == "tf":
+        inputs = {device: [np.int32(device), a[device], b[device]] for device in range(2)}
+        results = tensorflow.run_per_device(module.body.operations[0].operation, inputs, timeout=60)
+    else:
+        results = xla.run_per_device(str(module), [[a[device], b[device]] for device in range(2)])
+    for device, half in enumerate([slice(2), slice(2, 4)]):
+        assert results[device][0] == a[:, half].sum()
+        assert results[device][1].tolist() == (a * b - b).sum(0)[half].tolist()
+
+
 def test_a_combined_gather_of_operands_that_xla_lays_out_differently():
     module = parse("""
         #m = #dtensor.mesh<|d=2|>

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Protocol
 
 from dtensor_dialect._jaxlib import ir
-from dtensor_dialect.collective import Tiling
+from dtensor_dialect.collective import Collective, Tiling
 
 
 class ShapeOps(Protocol):
@@ -39,18 +40,33 @@ def _moves_data(sizes: Sequence[Any], order: Sequence[int]) -> bool:
     return moved != sorted(moved)
 
 
-def to_rows(ops: ShapeOps, x: ir.Value, block: Sequence[Any], tiling: Tiling) -> ir.Value:
-    """Row r holds the block of rank r. Without a tiling there is one row."""
-    counts = [count for _, count in tiling]
-    sizes, order = [*counts, *block], _interleaving(len(block), tiling)
-    if _moves_data(sizes, order):
-        x = ops.reshape(x, [sizes[axis] for axis in order])
-        x = ops.transpose(x, [order.index(axis) for axis in range(len(order))])
-    return ops.reshape(x, [math.prod(counts), math.prod(block)])
+def on_rows(collective: Collective) -> Collective:
+    """The same collective, for a matrix with a row for each rank."""
+    leading = ((0, collective.groups.size),)
+    return replace(collective, split=leading if collective.split else (), concat=leading if collective.concat else ())
 
 
-def from_rows(ops: ShapeOps, rows: ir.Value, block: Sequence[Any], tiling: Tiling) -> ir.Value:
-    sizes, order = [*(count for _, count in tiling), *block], _interleaving(len(block), tiling)
-    if _moves_data(sizes, order):
-        rows = ops.transpose(ops.reshape(rows, sizes), order)
-    return ops.reshape(rows, tiled_shape(block, tiling))
+def pack_rows(ops: ShapeOps, tensors: Sequence[ir.Value], blocks: Sequence[Sequence[Any]], tiling: Tiling) -> ir.Value:
+    """Row r holds each tensor's block of rank r, side by side. Without a tiling there is one row."""
+    counts, parts = [count for _, count in tiling], []
+    for x, block in zip(tensors, blocks):
+        sizes, order = [*counts, *block], _interleaving(len(block), tiling)
+        if _moves_data(sizes, order):
+            x = ops.reshape(x, [sizes[axis] for axis in order])
+            x = ops.transpose(x, [order.index(axis) for axis in range(len(order))])
+        parts.append(ops.reshape(x, [math.prod(counts), math.prod(block)]))
+    return ops.concatenate(parts, 1)
+
+
+def unpack_rows(ops: ShapeOps, rows: ir.Value, blocks: Sequence[Sequence[Any]], tiling: Tiling) -> list[ir.Value]:
+    """The inverse of `pack_rows`."""
+    counts, tensors, start = [count for _, count in tiling], [], 0
+    for block in blocks:
+        x, sizes, order = rows, [*counts, *block], _interleaving(len(block), tiling)
+        if len(blocks) > 1:
+            x = ops.block(rows, [0, start], [rows.type.shape[0], math.prod(block)])
+            start += math.prod(block)
+        if _moves_data(sizes, order):
+            x = ops.transpose(ops.reshape(x, sizes), order)
+        tensors.append(ops.reshape(x, tiled_shape(block, tiling)))
+    return tensors

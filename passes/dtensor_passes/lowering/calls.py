@@ -33,6 +33,11 @@ class Function:
     def name(self) -> str:
         return self.op.attributes["sym_name"].value
 
+    @property
+    def visibility(self) -> str:
+        attribute = self.op.attributes.get("sym_visibility")
+        return "public" if attribute is None else attribute.value
+
 
 class Call(NamedTuple):
     """A reference to a function: by a call, or as a branch or a part of a loop."""
@@ -47,7 +52,7 @@ class Call(NamedTuple):
 def main_function(module: ir.Module) -> Function | None:
     """`@main`, or else the only public function."""
     functions = [function for op in module.body if (function := Function.of(op))]
-    public = [f for f in functions if str(f.op.attributes.get("sym_visibility")) in ("None", '"public"')]
+    public = [f for f in functions if f.visibility == "public"]
     return next((f for f in functions if f.name == "main"), public[0] if len(public) == 1 else None)
 
 

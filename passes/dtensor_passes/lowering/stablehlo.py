@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from dtensor_dialect import axes as ax
-from dtensor_dialect._jaxlib import ir
+from dtensor_dialect._jaxlib import ir, stablehlo
 from dtensor_dialect.attributes import int_attr, table_attr
 from dtensor_dialect.collective import Collective
 from dtensor_dialect.errors import Error
@@ -21,8 +21,9 @@ from dtensor_dialect.limits import MAX_DEVICES
 from dtensor_dialect.mesh import Mesh
 from dtensor_dialect.reader import find_collectives, reason_of
 from dtensor_dialect.walk import ops_named
+from dtensor_passes.emit.local import identity
 from dtensor_passes.emit.stablehlo import HloOps
-from dtensor_passes.lowering.target import Target, division_type, is_static
+from dtensor_passes.lowering.target import Target, all_to_all_attributes, division_type, is_static
 
 # Booleans use maximum and minimum too: XLA's CPU back end has no `or` and `and` reducers for every type.
 _REDUCERS = {
@@ -36,6 +37,7 @@ _REDUCERS = {
 }
 _ELEMENT = re.compile(r"i1|u?i(2|4|8|16|32|64)|b?f\d+\w*|complex<f(32|64)>")
 _IEEE_FLOATS = (ir.F16Type, ir.BF16Type, ir.F32Type, ir.F64Type)
+_DEVICE_TO_DEVICE = 1  # a type of channel
 _WITH_CHANNELS = "all_reduce all_gather reduce_scatter all_to_all collective_permute collective_broadcast send recv"
 _CHANNEL_OPS = {f"{dialect}.{name}" for dialect in ("stablehlo", "mhlo") for name in _WITH_CHANNELS.split()}
 
@@ -46,6 +48,18 @@ def declared_count(module: ir.Module, name: str) -> int:
     if not 1 <= count <= MAX_DEVICES:
         raise Error(f"{name} is {attribute}; expected an integer from 1 to {MAX_DEVICES}", module.operation.location)
     return count
+
+
+def channel_of(op: ir.Operation) -> int:
+    """The number of the op's channel, or 0 if it has none."""
+    handle = op.attributes.get("channel_handle")
+    if handle is None:
+        return 0
+    if op.name.startswith("mhlo."):
+        from jaxlib.mlir.dialects import mhlo
+
+        return mhlo.ChannelHandle(handle).handle
+    return stablehlo.ChannelHandle(handle).handle
 
 
 @functools.lru_cache(maxsize=256)
@@ -69,9 +83,7 @@ class StableHloTarget(Target):
         if self._partitions * self._replicas > MAX_DEVICES:
             count = self._partitions * self._replicas
             raise Error(f"the module needs {count} devices; the limit is {MAX_DEVICES}", module.operation.location)
-        handles = (str(op.attributes.get("channel_handle")) for op in ops_named(module, _CHANNEL_OPS))
-        used = [int(number) for handle in handles for number in re.findall(r"handle = (\d+)", handle)]
-        self._channels = itertools.count(max(used, default=0) + 1)
+        self._channels = itertools.count(max(map(channel_of, ops_named(module, _CHANNEL_OPS)), default=0) + 1)
         self._builders: dict[tuple[ir.Block, Mesh], HloOps] = {}
         self._tables: dict[tuple[Mesh, Groups, int], ir.Attribute] = {}
 
@@ -136,12 +148,10 @@ class StableHloTarget(Target):
 
     def _key(self, x: ir.Value, reduce_op: str) -> ir.Value:
         """Integers in the order of the floats, with NaN the winner. XLA's own `Min` and `Max` collectives drop NaN."""
-        ops, shape, width = self.ops, x.type.shape, x.type.element_type.width
-        integer, top = ir.IntegerType.get_signless(width), 1 << width - 1
+        ops, shape, integer = self.ops, x.type.shape, ir.IntegerType.get_signless(x.type.element_type.width)
         key = self._reflected(ops.op("bitcast_convert", shape, integer, x))
-        return ops.select(
-            ops.compare("NE", x, x), ops.fill(shape, integer, top - 1 if reduce_op == "Max" else -top), key
-        )
+        winner = identity("Min" if reduce_op == "Max" else "Max", integer)
+        return ops.select(ops.compare("NE", x, x), ops.fill(shape, integer, winner), key)
 
     def _reflected(self, bits: ir.Value) -> ir.Value:
         """Reverses the order of the negative numbers: from sign and magnitude to two's complement, and back."""
@@ -151,9 +161,7 @@ class StableHloTarget(Target):
 
     def _emit(self, collective: Collective, operands: list[ir.Value], attributes: dict[str, Any]) -> list[ir.Value]:
         kind, element = collective.kind, operands[0].type.element_type
-        attributes["channel_handle"] = ir.Attribute.parse(
-            f"#stablehlo.channel_handle<handle = {next(self._channels)}, type = 1>"
-        )
+        attributes["channel_handle"] = stablehlo.ChannelHandle.get(next(self._channels), _DEVICE_TO_DEVICE)
         if kind == "all_to_all":
             attributes["replica_groups"] = self._replica_groups(collective, 1)
         elif kind != "collective_permute":
@@ -198,13 +206,9 @@ class StableHloTarget(Target):
         return self._kernel(collective, [x], scatter_dimension=int_attr(collective.split[0][0]))[0]
 
     def all_to_all(self, x: ir.Value, collective: Collective) -> ir.Value:
-        dims = {"split_dimension": collective.split[0][0], "concat_dimension": collective.concat[0][0]}
-        attributes = {
-            name: int_attr(number) for name, number in (dims | {"split_count": collective.groups.size}).items()
-        }
         if _is_joined(x):  # XLA's CPU back end would send the parts in their own layouts, and then refuse them.
             x = self.ops.like("optimization_barrier", x)
-        return self._kernel(collective, [x], **attributes)[0]
+        return self._kernel(collective, [x], **all_to_all_attributes(collective))[0]
 
     def collective_permute(self, x: ir.Value, collective: Collective) -> ir.Value:
         if not collective.pairs:

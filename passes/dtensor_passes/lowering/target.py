@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import abc
-import math
-from dataclasses import replace
 from typing import Any
 
 from dtensor_dialect._jaxlib import ir
+from dtensor_dialect.attributes import int_attr
 from dtensor_dialect.collective import DYNAMIC, Collective
 from dtensor_dialect.errors import op_error
 from dtensor_dialect.reader import data_operands
-from dtensor_passes.lowering.blocks import ShapeOps, block_shape, from_rows, tiled_shape, to_rows
+from dtensor_passes.lowering.blocks import ShapeOps, block_shape, on_rows, pack_rows, tiled_shape, unpack_rows
 
 
 class Target(abc.ABC):
@@ -49,9 +48,10 @@ class Target(abc.ABC):
         self.op = op
         try:
             self.move_to(op, collective)
-            results = (
-                [self.device_id()] if collective.kind == "device_id" else self.lower(data_operands(op), collective)
-            )
+            if collective.kind == "device_id":
+                results = [self.device_id()]
+            else:
+                results = self.lower(data_operands(op), collective)
         except ValueError as error:
             raise op_error(op, str(error)) from None
         self.replace_results(results)
@@ -85,20 +85,10 @@ class Target(abc.ABC):
 
     def as_rows(self, operands: list[ir.Value], collective: Collective) -> list[ir.Value]:
         """Runs the kernel once, on the operands' blocks side by side in a matrix."""
-        split, concat, leading = collective.split, collective.concat, ((0, collective.groups.size),)
-        blocks = [block_shape(self.dims(x), split) for x in operands]
-        rows = self.ops.concatenate([to_rows(self.ops, x, block, split) for x, block in zip(operands, blocks)], 1)
-        rows = getattr(self, collective.kind)(
-            rows, replace(collective, split=split and leading, concat=concat and leading)
-        )
-        results, start = [], 0
-        for block in blocks:
-            part = rows
-            if len(blocks) > 1:
-                part = self.ops.block(rows, [0, start], [rows.type.shape[0], math.prod(block)])
-                start += math.prod(block)
-            results.append(from_rows(self.ops, part, block, concat))
-        return results
+        blocks = [block_shape(self.dims(x), collective.split) for x in operands]
+        rows = pack_rows(self.ops, operands, blocks, collective.split)
+        rows = getattr(self, collective.kind)(rows, on_rows(collective))
+        return unpack_rows(self.ops, rows, blocks, collective.concat)
 
     def _empty(self, x: ir.Value, collective: Collective) -> ir.Value:
         if not collective.split + collective.concat:
@@ -115,6 +105,15 @@ class Target(abc.ABC):
         limit = self._widen_bf16_above
         widens = limit is not None and collective.groups.size > limit and isinstance(element, ir.BF16Type)
         return ir.F32Type.get() if widens and collective.reduce_op in ("Add", "Mul", "Mean") else None
+
+
+def all_to_all_attributes(collective: Collective) -> dict[str, ir.Attribute]:
+    """StableHLO's op and TensorFlow's op for TPU have the same ones."""
+    return {
+        "split_dimension": int_attr(collective.split[0][0]),
+        "concat_dimension": int_attr(collective.concat[0][0]),
+        "split_count": int_attr(collective.groups.size),
+    }
 
 
 def division_type(element: ir.Type) -> ir.Type:

@@ -14,6 +14,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from dtensor_dialect._jaxlib import ir
+from dtensor_dialect.walk import all_ops
 
 from ..analysis.purity import is_pure
 from .program import CollectiveSite, bytes_of, identity
@@ -37,12 +38,14 @@ class Batch:
 
     def __init__(self, site: CollectiveSite, max_bytes: float) -> None:
         self.members, self.anchor, self._block = [site], site.op, site.op.block
-        self._max_bytes, self._room, self._luggage, self._weighed = max_bytes, max_bytes - size_of(site), 0.0, 0
+        self._max_bytes = max_bytes
+        self._room = max_bytes - size_of(site)
         self._reach = _REACH if max_bytes < math.inf else math.inf
         self._dependent = {site.key}
         self._unexplored = [site.op]
         self._users: list[_Place] = []  # a heap of the dependent ops that have not been passed
         self._trailing: list[ir.Operation] = []  # those that have, in order
+        self._trailing_bytes, self._weighed = 0.0, 0  # the bytes of the operands of so many trailing ops
 
     def join(self, site: CollectiveSite) -> bool:
         """`site` must come after every collective that was offered before."""
@@ -67,16 +70,16 @@ class Batch:
             if not self._users or not self._users[0] < _Place(limit):
                 return True
             op = self._users[0].op
-            if len(self._trailing) >= self._reach * len(self.members) or not is_pure(op.name) or len(op.regions):
+            if len(self._trailing) >= self._reach * len(self.members) or not _only_computes(op):
                 return False
             self._trailing.append(heapq.heappop(self._users).op)
             self._unexplored.append(op)
 
     def _can_carry_trailing(self) -> bool:
         """Weighs only now, since most collectives turn out to depend on the batch."""
-        self._luggage += sum(bytes_of(x) for op in self._trailing[self._weighed :] for x in op.operands)
+        self._trailing_bytes += sum(bytes_of(x) for op in self._trailing[self._weighed :] for x in op.operands)
         self._weighed = len(self._trailing)
-        return self._luggage <= self._max_bytes
+        return self._trailing_bytes <= self._max_bytes
 
     def _note_users(self, op: ir.Operation) -> None:
         for result in op.results:
@@ -94,7 +97,15 @@ class Batch:
             op.move_after(self.anchor)
 
 
+def _only_computes(op: ir.Operation) -> bool:
+    """Whether it is pure, with all the ops in its regions, such as a reducer."""
+    if not len(op.regions):
+        return is_pure(op.name)
+    return all(is_pure(inner.name) or inner.name == "stablehlo.return" for inner in all_ops(op))
+
+
 def size_of(site: CollectiveSite) -> float:
+    """The bytes of its operand or its result, whichever is larger."""
     return bytes_of(site.op.operands[0]) * (site.collective.groups.size if site.collective.concat else 1)
 
 

@@ -12,16 +12,14 @@ from .program import CollectiveProgram, CollectiveSite, covers, inherit, sole_us
 from .spelling import build_dtensor, build_tf, in_order_of, tf_can_spell
 
 _MAX_LENGTH = 8
+_CHAIN_ENDS = ("all_scatter", "all_gather", "all_to_all")  # no other kind makes the collectives before it cheaper
 
 
 def fuse_chains(program: CollectiveProgram, accept: Callable[[Chain], bool] = lambda chain: True) -> bool:
     """Rewrites each chain whose inner results have no other use, if `accept` takes what it would become."""
     changed = False
     for site in program.single():
-        may_end = (
-            site.collective.kind in ("all_scatter", "all_gather", "all_to_all") or site.collective.groups.size == 1
-        )
-        if may_end and site in program:
+        if site in program and (site.collective.kind in _CHAIN_ENDS or site.collective.groups.size == 1):
             changed |= _fuse_into(program, site, accept)
     return changed
 
@@ -48,9 +46,7 @@ def _fuse_into(program: CollectiveProgram, last: CollectiveSite, accept: Callabl
         return False
     if not _gives(chain, source.type, last.op.result.type):
         return False
-    built = build_tf(chain, source, sites, sites[0].op) if tf and chain else []
-    for collective in () if tf else chain:
-        built.append(build_dtensor(collective, built[-1].result if built else source, ir.InsertionPoint(sites[0].op)))
+    built = build_tf(chain, source, sites, sites[0].op) if tf and chain else build_dtensor(chain, source, sites[0].op)
     for op, collective in zip(built, chain):
         inherit(op, [site.op for site in sites])
         program.add(op, collective, sites[0].epoch)

@@ -30,22 +30,27 @@ def named_axes(mesh: Mesh, groups: Groups) -> tuple[str, ...] | None:
     return axes if Groups.along(mesh, axes) == groups else None
 
 
-def build_dtensor(c: Collective, x: ir.Value, ip: ir.InsertionPoint) -> ir.Operation:
-    dims = [dim for dim, _ in c.split + c.concat]
-    fields: dict[str, object] = dict(zip(("split_dim", "concat_dim") if c.kind == "all_to_all" else ("dim",), dims))
-    if c.reduce_op:
-        fields["reduce_op"] = c.reduce_op
-    if c.kind == "collective_permute":
-        fields["pairs"] = c.pairs
-    axes = named_axes(c.mesh, c.groups)
-    groups = c.groups if axes is None else None
-    return getattr(ops, c.kind)(x, c.mesh, axes, groups=groups, ip=ip, **fields).owner.operation
+def build_dtensor(chain: Sequence[Collective], x: ir.Value, before_op: ir.Operation) -> list[ir.Operation]:
+    built, ip = [], ir.InsertionPoint(before_op)
+    for c in chain:
+        dims = [dim for dim, _ in c.split + c.concat]
+        fields: dict[str, object] = dict(zip(("split_dim", "concat_dim") if c.kind == "all_to_all" else ("dim",), dims))
+        if c.reduce_op:
+            fields["reduce_op"] = c.reduce_op
+        if c.kind == "collective_permute":
+            fields["pairs"] = c.pairs
+        axes = named_axes(c.mesh, c.groups)
+        x = getattr(ops, c.kind)(x, c.mesh, axes, groups=c.groups if axes is None else None, ip=ip, **fields)
+        built.append(x.owner.operation)
+    return built
 
 
 def tf_can_spell(c: Collective) -> bool:
     """Reductions take any groups. The other ops take layouts, which hold one whole mesh axis for each dimension."""
-    if c.kind in tf_spelling.CONSTANTS or c.kind == "collective_permute":
-        return c.kind != "collective_permute"
+    if c.kind in tf_spelling.CONSTANTS:
+        return True
+    if c.kind == "collective_permute":
+        return False
     axes = named_axes(c.mesh, c.groups) or ()
     sizes = [c.mesh.axis_size(axis) for axis in axes]
     in_order = list(axes) == sorted(axes, key=c.mesh.names.index)

@@ -9,14 +9,38 @@ from collections.abc import Hashable
 
 from dtensor_dialect._jaxlib import ir
 
-from .program import CollectiveProgram, CollectiveSite, bytes_of, sole_user
-from .terms import WIDENING, Casts, ReducedTerm, combines, follow, reduce_later, subtracts
+from .program import CollectiveProgram, CollectiveSite, bytes_of, inherit, sole_user
+from .terms import WIDENING, Casts, ReducedTerm, combines, follow, reduce_later, rounds, subtracts
 
 
 def merge_sums(program: CollectiveProgram, casts: Casts = WIDENING) -> None:
     # A merge can bring together all-reduces that lay behind the merged ones.
     while _Round(program, casts).run():
         pass
+
+
+def merge_scattered_pair(program: CollectiveProgram, site: CollectiveSite) -> bool:
+    """Turns `reduce_scatter(a) + reduce_scatter(b)`, of which `site` is one, into `site` of `a + b`, if it can.
+
+    That keeps `a` at its unsharded size until `b` exists, so it is only for small tensors.
+    """
+    block = site.op.block
+    user = sole_user(site.op.result, block)
+    if user is None or len(user.operands) != 2 or not (combines(site, user) or subtracts(site, user)) or rounds(site):
+        return False
+    other = program.producer(next(x for x in user.operands if x != site.op.result))
+    if other is None or (other.action, other.epoch) != (site.action, site.epoch) or other.op.block != block:
+        return False
+    whole = [x.owner.operands[0] for x in user.operands]
+    if sole_user(other.op.result, block) is None or whole[0].type != whole[1].type:
+        return False
+    total = ir.Operation.create(user.name, [whole[0].type], whole, loc=user.location, ip=ir.InsertionPoint(user))
+    inherit(site.op, [site.op, other.op])
+    site.op.operands[0] = total.result
+    site.op.move_after(total)
+    program.replace(user, [site.op.result])
+    program.replace(other.op, [])
+    return True
 
 
 class _Round:

@@ -40,9 +40,7 @@ class ReducedTerm(NamedTuple):
 
 def follow(site: CollectiveSite, casts: Casts) -> ReducedTerm | None:
     value, block = site.op.result, site.op.block
-    if site.collective.reduce_op == "Mean" and isinstance(value.type.element_type, ir.IntegerType):
-        return None  # it rounds
-    if site.op.operands[0].type != value.type:
+    if rounds(site) or site.op.operands[0].type != value.type:
         return None
     while (user := sole_user(value, block)) is not None and bytes_of(value) < math.inf:
         if not _commutes(site, user, value, casts):
@@ -61,6 +59,11 @@ def _commutes(site: CollectiveSite, op: ir.Operation, value: ir.Value, casts: Ca
         before, after = str(value.type.element_type), str(op.result.type.element_type)
         return before == after or (before, after) in casts
     return name in _NEGATE and is_linear(site)
+
+
+def rounds(site: CollectiveSite) -> bool:
+    """Whether it is a mean of integers, which commutes with no arithmetic."""
+    return site.collective.reduce_op == "Mean" and isinstance(site.op.result.type.element_type, ir.IntegerType)
 
 
 def is_linear(site: CollectiveSite) -> bool:

@@ -63,10 +63,11 @@ class CombineOptimization(Preset):
         max_count, max_distance = (_setting(module, name) for name in ("num_ops_in_group", "topological_distance"))
         depth, later = _levels(module, program)
         alike: dict[Hashable, list[CollectiveSite]] = defaultdict(list)
-        run, block = 0, None
+        run, block = 0, None  # a run is a stretch of all-reduces in one block, with none of another block between
         for site in program.single("all_reduce"):
             op, c = site.op, site.collective
-            run, block = run + (block is None or op.block != block), op.block
+            if block is None or op.block != block:
+                run, block = run + 1, op.block
             if is_tf_spelled(op) and bytes_of(op.operands[0]) < math.inf and op.operands[0].type == op.result.type:
                 alike[run, site.epoch, later[site.key], op.result.type.element_type, site.action, c.groups].append(site)
         for sites in alike.values():
@@ -99,7 +100,7 @@ def _levels(module: ir.Module, program: CollectiveProgram) -> tuple[dict[Hashabl
         depth[op] = max((depth[source] + 1 for source in sources[op]), default=0)
     for op in reversed(ops):
         for source in sources[op]:
-            later[source] = max(later[source], later[op] + (op in program.sites))
+            later[source] = max(later[source], later[op] + 1 if op in program.sites else later[op])
     return depth, later
 
 

@@ -16,6 +16,7 @@ from dtensor_dialect.collective import Collective
 from dtensor_dialect.layout import Layout
 from dtensor_dialect.tf_spelling import result_layout
 from dtensor_passes.emit.tensorflow import TfOps
+from dtensor_passes.lowering.blocks import on_rows
 from dtensor_passes.lowering.target import is_static
 from dtensor_passes.lowering.tensorflow.host import HostTarget, names_follow_ids
 from dtensor_passes.lowering.tensorflow.target import TensorFlowTarget
@@ -36,10 +37,10 @@ def with_operand(ops: TfOps, op: ir.Operation, x: ir.Value, reduce_op: str | Non
     """The result of a copy of a collective that takes `x`, whose element type is another."""
     copy = op.clone(ops.ip).operation
     copy.operands[0] = x
-    shape, element = op.result.type.has_rank and op.result.type.shape, x.type.element_type
-    copy.result.set_type(
-        ir.UnrankedTensorType.get(element) if shape is False else ir.RankedTensorType.get(shape, element)
-    )
+    if op.result.type.has_rank:
+        copy.result.set_type(ir.RankedTensorType.get(op.result.type.shape, x.type.element_type))
+    else:
+        copy.result.set_type(ir.UnrankedTensorType.get(x.type.element_type))
     if reduce_op:
         copy.attributes["reduce_op"] = ir.StringAttr.get(reduce_op)
     return copy.result
@@ -126,12 +127,9 @@ class StagedHost(_Staged, HostTarget):
     def single(self, x: ir.Value, collective: Collective) -> ir.Value:
         """A kernel that works along dimension 0 gets the one tiled dimension there by transposing."""
         tiling = collective.split + collective.concat
-        uses_kernel = collective.kind == "all_gather" or (collective.reduce_op and self.nccl)
+        uses_kernel = collective.kind == "all_gather" or (collective.kind == "reduce_scatter" and self.nccl)
         if not uses_kernel or len(tiling) != 1 or self.takes(x, collective) or not self.in_slot_order(collective):
             return super().single(x, collective)
-        [(dim, count)], order = tiling, list(range(x.type.rank))
+        [(dim, _)], order = tiling, list(range(x.type.rank))
         order[0], order[dim] = dim, 0
-        leading = replace(
-            collective, split=collective.split and ((0, count),), concat=collective.concat and ((0, count),)
-        )
-        return self.ops.transpose(super().single(self.ops.transpose(x, order), leading), order)
+        return self.ops.transpose(super().single(self.ops.transpose(x, order), on_rows(collective)), order)

@@ -68,3 +68,16 @@ func.func @the_loop_may_not_run(%a: !t, %start: !t, %trips: !i) -> !t {
   }
   return %0#1 : !t
 }
+
+// The first operand would be kept whole until the second exists, at eight times the function's arguments.
+// CHECK-LABEL: func @large_reduce_scatters
+// CHECK-COUNT-2: "dtensor.reduce_scatter"
+// CHECK-NEXT: stablehlo.add
+func.func @large_reduce_scatters(%a: tensor<256xf32>) -> tensor<4x256xf32> {
+  %0 = stablehlo.broadcast_in_dim %a, dims = [1] : (tensor<256xf32>) -> tensor<8x256xf32>
+  %1 = "dtensor.reduce_scatter"(%0) {mesh = #dtensor.mesh<|x=2|>, axes = ["x"], dim = 0, reduce_op = "Add"} : (tensor<8x256xf32>) -> tensor<4x256xf32>
+  %2 = stablehlo.tanh %0 : tensor<8x256xf32>
+  %3 = "dtensor.reduce_scatter"(%2) {mesh = #dtensor.mesh<|x=2|>, axes = ["x"], dim = 0, reduce_op = "Add"} : (tensor<8x256xf32>) -> tensor<4x256xf32>
+  %4 = stablehlo.add %1, %3 : tensor<4x256xf32>
+  return %4 : tensor<4x256xf32>
+}

@@ -13,7 +13,7 @@ from dtensor_dialect.errors import Error, op_error
 from dtensor_dialect.mesh import Mesh
 from dtensor_dialect.replica_groups import GROUPED, tabulate_replica_groups
 from dtensor_dialect.walk import ops_named
-from dtensor_passes.lowering.stablehlo import declared_count
+from dtensor_passes.lowering.stablehlo import channel_of, declared_count
 
 # The attributes of each `dtensor` op, by the names that StableHLO gives them.
 _DIMS = {
@@ -58,7 +58,7 @@ def _respelled(op: ir.Operation, mesh: Mesh, devices_are: str) -> list[ir.Value]
         zero = {"value": ir.Attribute.parse("dense<0> : tensor<ui32>")}
         return [ir.Operation.create("stablehlo.constant", op.results.types, [], zero).result]
 
-    has_channel = "handle = 0" not in str(attributes.get("channel_handle") or "handle = 0")
+    has_channel = channel_of(op) > 0
     by_partition = has_channel and kind in ("all_to_all", "collective_permute")
     names_devices = "use_global_device_ids" in attributes or by_partition == (devices_are == "partition")
     everyone = np.arange(mesh.size)[None]

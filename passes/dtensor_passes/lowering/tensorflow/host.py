@@ -100,11 +100,10 @@ class HostTarget(TensorFlowTarget):
     def _kernel(
         self, name: str, type_: ir.Type, x: ir.Value, group: Sequence[ir.Value], attrs: object = None
     ) -> ir.Value:
-        key = ir.DenseElementsAttr.get_splat(
-            self.ops.scalar_i32, ir.IntegerAttr.get(self.ops.i32, self._keys.instance())
-        )
-        instance = self.ops.typed("Const", self.ops.scalar_i32, (), {"value": key})
-        return self.ops.typed(name, type_, (x, *group, instance), attrs or self._hint)
+        ops = self.ops
+        key = ir.DenseElementsAttr.get_splat(ops.scalar_i32, ir.IntegerAttr.get(ops.i32, self._keys.instance()))
+        instance = ops.typed("Const", ops.scalar_i32, (), {"value": key})
+        return ops.typed(name, type_, (x, *group, instance), attrs or self._hint)
 
     def _gather_ranks(self, mesh: Mesh, ranks: np.ndarray, size: int, group: Sequence[ir.Value]) -> ir.Value:
         """The rank at each slot of this device's group, as its members tell each other. `ranks` is by position."""
@@ -136,7 +135,7 @@ class HostTarget(TensorFlowTarget):
 
     def reduce_scatter(self, x: ir.Value, collective: Collective) -> ir.Value:
         def emit(x: ir.Value, collective: Collective, reduce_op: str) -> ir.Value:
-            type_ = ir.RankedTensorType.get(collective.result_shape(x.type.shape), x.type.element_type)
+            type_ = self.result_type(x, collective)
             x, attributes = self._reorder(x, collective, to_slots=True), self._reductions[reduce_op]
             return self._kernel("CollectiveReduceScatterV2", type_, x, self._group(collective), attributes)
 
@@ -146,7 +145,7 @@ class HostTarget(TensorFlowTarget):
 
     def gather(self, x: ir.Value, collective: Collective) -> ir.Value:
         def emit(x: ir.Value) -> ir.Value:
-            type_ = ir.RankedTensorType.get(collective.result_shape(x.type.shape), x.type.element_type)
+            type_ = self.result_type(x, collective)
             gathered = self._kernel("CollectiveGatherV2", type_, x, self._group(collective))
             return self._reorder(gathered, collective, to_slots=False)
 

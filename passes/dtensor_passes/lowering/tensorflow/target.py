@@ -57,6 +57,9 @@ class TensorFlowTarget(Target):
             name = self._names[type_] = str(type_.element_type)
         return name
 
+    def result_type(self, x: ir.Value, collective: Collective) -> ir.Type:
+        return ir.RankedTensorType.get(collective.result_shape(x.type.shape), x.type.element_type)
+
     def slices(self, x: ir.Value, collective: Collective) -> bool:
         """Whether one `tf.Slice` can take this device's block."""
         shape = x.type.shape
@@ -70,10 +73,8 @@ class TensorFlowTarget(Target):
         return carrier(self.reduce_kernel, self.device, element, "Max" if element == "i1" else "Add") is not None
 
     def has_carrier(self, x: ir.Value, collective: Collective, kernel: str) -> bool:
-        return (
-            carrier(kernel, self.device, self.element(x), _MERGES.get(collective.reduce_op, collective.reduce_op))
-            is not None
-        )
+        merge = _MERGES.get(collective.reduce_op, collective.reduce_op)
+        return carrier(kernel, self.device, self.element(x), merge) is not None
 
     def all_reduce(self, x: ir.Value, collective: Collective) -> ir.Value:
         return self.reduction(x, collective, self.reduce_kernel, self.reduce)

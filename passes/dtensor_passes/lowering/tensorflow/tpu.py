@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from dtensor_dialect._jaxlib import ir
-from dtensor_dialect.attributes import int_attr
 from dtensor_dialect.collective import Collective
+from dtensor_passes.lowering.target import all_to_all_attributes
 from dtensor_passes.lowering.tensorflow.target import TensorFlowTarget
 
 
@@ -23,9 +23,6 @@ class TpuTarget(TensorFlowTarget):
     def _groups(self, collective: Collective) -> ir.Value:
         return self.ops.shared(collective.groups, lambda: self.ops.constant(collective.groups.table))
 
-    def _result_type(self, x: ir.Value, collective: Collective) -> ir.Type:
-        return ir.RankedTensorType.get(collective.result_shape(x.type.shape), x.type.element_type)
-
     def reduce(self, x: ir.Value, collective: Collective, reduce_op: str) -> ir.Value:
         attributes = {"reduce_op": ir.StringAttr.get(reduce_op), "mode": ir.StringAttr.get("CrossReplica")}
         return self.ops.typed("XlaAllReduce", x.type, [x, self._groups(collective)], attributes)
@@ -34,7 +31,7 @@ class TpuTarget(TensorFlowTarget):
         def emit(x: ir.Value, collective: Collective, reduce_op: str) -> ir.Value:
             operands = [x, self._groups(collective), self.ops.constant(collective.split[0][0])]
             attributes = {"reduce_op": ir.StringAttr.get(reduce_op)}
-            return self.ops.typed("XlaReduceScatter", self._result_type(x, collective), operands, attributes)
+            return self.ops.typed("XlaReduceScatter", self.result_type(x, collective), operands, attributes)
 
         if not self.has_carrier(x, collective, "XlaReduceScatter"):
             return super().reduce_scatter(x, collective)
@@ -49,16 +46,9 @@ class TpuTarget(TensorFlowTarget):
         return self.all_to_all(copies, replace(collective, split=collective.concat))
 
     def all_to_all(self, x: ir.Value, collective: Collective) -> ir.Value:
-        attributes = {
-            "split_dimension": int_attr(collective.split[0][0]),
-            "concat_dimension": int_attr(collective.concat[0][0]),
-            "split_count": int_attr(collective.groups.size),
-        }
-
         def emit(x: ir.Value) -> ir.Value:
-            return self.ops.typed(
-                "AllToAll", self._result_type(x, collective), [x, self._groups(collective)], attributes
-            )
+            operands, attributes = [x, self._groups(collective)], all_to_all_attributes(collective)
+            return self.ops.typed("AllToAll", self.result_type(x, collective), operands, attributes)
 
         return self.moved(x, "AllToAll", emit)
 

@@ -10,7 +10,6 @@ Loops, branches and calls without collectives stay inside such a module.
 from __future__ import annotations
 
 import itertools
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -23,11 +22,11 @@ from dtensor_dialect.walk import all_ops, enclosing, ops_named
 from dtensor_passes.lowering.calls import CallGraph, Function
 from dtensor_passes.lowering.tensorflow.control_flow import lift_control_flow
 from dtensor_passes.lowering.tensorflow.hlo_collectives import import_collectives
+from dtensor_passes.lowering.tensorflow.kernels import COMPONENTS, NUMBERS
 
 _STABLEHLO_VERSION, _CALL_VERSION = "1.17.0", 9  # what TensorFlow 2.22 reads
 _PLATFORMS = {"CPU": "CPU", "GPU": "CUDA", "TPU": "TPU"}
 _COMPUTATION = ("stablehlo.", "chlo.", "func.call", "func.return")
-_TENSOR = re.compile(r"tensor<(\d+x)*(i1|u?i(8|16|32|64)|b?f16|f32|f64|f8E4M3FN|f8E5M2|complex<f(32|64)>)>")
 _HOST_OPS = {f"stablehlo.{name}" for name in ("infeed", "outfeed", "send", "recv", "collective_broadcast")}
 _GLOBAL_OPS = ("sdy.manual_computation", "sdy.sharding_constraint", "sdy.reshard")
 
@@ -42,22 +41,29 @@ def wrap_stablehlo(module: ir.Module, device: str) -> list[tuple[ir.Operation, C
     for op in ops_named(module, ("dtensor.device_id",)):  # so that it parts no stretch, and holds no loop outside
         if (function := Function.of(enclosing(op, "func.func"))) and function.body.operations[0].operation != op:
             op.move_before(function.body.operations[0])
-    program = _Program(module, _PLATFORMS[device])
+    stretches = _Stretches(module, _PLATFORMS[device])
     functions = [function for op in module.body if (function := Function.of(op))]
-    inner = [f for f in functions if _is_private(f) and program.is_called_computation(f.name)]
+    inner = [f for f in functions if f.visibility == "private" and stretches.is_called_computation(f.name)]
     for function in (f for f in functions if f not in inner):
-        program.wrap(function.body)
+        stretches.wrap(function.body)
     calls = CallGraph(module).calls_of
     for function in inner:
         if any(call.caller not in inner for call in calls[function]):  # by one of TensorFlow's ops
-            program.wrap(function.body)
+            stretches.wrap(function.body)
         else:
             function.op.erase()
     return find_collectives(module)
 
 
-def _is_private(function: Function) -> bool:
-    return str(function.op.attributes.get("sym_visibility")) == '"private"'
+def _has_side_effect(op: ir.Operation) -> bool:
+    attribute = op.attributes.get("has_side_effect")
+    return isinstance(attribute, ir.BoolAttr) and attribute.value
+
+
+def _is_tensorflow_tensor(type_: ir.Type) -> bool:
+    if not isinstance(type_, ir.RankedTensorType) or not type_.has_static_shape or type_.encoding is not None:
+        return False
+    return str(type_.element_type) in (*NUMBERS, *COMPONENTS)
 
 
 def _callees(op: ir.Operation) -> Iterator[str]:
@@ -66,7 +72,7 @@ def _callees(op: ir.Operation) -> Iterator[str]:
             yield from (symbol.value for symbol in (found if isinstance(found, ir.ArrayAttr) else [found]))
 
 
-class _Program:
+class _Stretches:
     def __init__(self, module: ir.Module, platform: str) -> None:
         self._platform = platform
         functions = [function for op in module.body if (function := Function.of(op))]
@@ -107,9 +113,9 @@ class _Program:
         recipes = {x: _recipe(x) for x in uses if x not in defined}
         constants = [x.owner.operation for x in dict.fromkeys(x for recipe in recipes.values() for x in recipe)]
         inputs = [x for x, recipe in recipes.items() if not recipe]
-        if outputs or any(str(op.attributes.get("has_side_effect")) == "true" for op in nested):
+        if outputs or any(map(_has_side_effect, nested)):
             for x in inputs + outputs:
-                if not _TENSOR.fullmatch(str(x.type)):
+                if not _is_tensorflow_tensor(x.type):
                     where = "an argument, a result, or a value that lives across a collective"
                     raise Error(f"TensorFlow has no tensor of static shape for {where} of type {x.type}", x.location)
             shapes = [ir.Attribute.parse(f"#tf_type.shape<{'x'.join(map(str, x.type.shape))}>") for x in outputs]
