@@ -1,12 +1,15 @@
-"""Prints the manual's table of ops, from the docstrings of the rules: `tools/dev python tools/rule_table.py`."""
+"""Rewrites the table in docs/ops.md from the docstrings of the rules: `tools/dev python tools/rule_table.py`."""
 
 from __future__ import annotations
 
 from collections import defaultdict
+from pathlib import Path
 
 from dtensor_passes.spmd.graph import COPY
 from dtensor_passes.spmd.rules.book import FAMILIES
 
+_PAGE = Path(__file__).parents[1] / "docs/ops.md"
+_START, _END = "<!-- tools/rule_table.py -->", "<!-- end -->"
 _SPELT = {COPY: "sharding constraints", "@": "other custom calls"}
 
 
@@ -20,4 +23,5 @@ def rule_table() -> str:
 
 
 if __name__ == "__main__":
-    print(rule_table())
+    page = _PAGE.read_text()
+    _PAGE.write_text(f"{page.partition(_START)[0]}{_START}\n{rule_table()}\n{_END}{page.partition(_END)[2]}")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Mapping, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from dtensor_dialect import axes as ax
 from dtensor_dialect._jaxlib import ir
@@ -28,6 +28,11 @@ def element_of(value: ir.Value) -> ir.Type:
     return value.type.element_type
 
 
+def along(dim: int, value: Any, others: Sequence[Any]) -> list[Any]:
+    """A shape or a list of offsets, with `value` in place of its entry for `dim`."""
+    return [value if d == dim else other for d, other in enumerate(others)]
+
+
 def dtype_of(element: ir.Type) -> Dtype:
     name = str(element)
     if isinstance(element, ir.ComplexType):
@@ -42,7 +47,10 @@ def dtype_of(element: ir.Type) -> Dtype:
 
 
 def identity(reduction: str, element: ir.Type) -> Scalar:
-    """The value that leaves a reduction unchanged. For a sum that is -0.0, since -0.0 + 0.0 is 0.0."""
+    """The value that leaves a reduction unchanged. For a sum that is -0.0, since -0.0 + 0.0 is 0.0.
+
+    A type that has only one zero, such as `f8E4M3FNUZ`, takes -0.0 for that one.
+    """
     if reduction in ("Mul", "All"):
         return 1
     if not isinstance(element, ir.IntegerType):
@@ -93,6 +101,13 @@ class LocalOps(abc.ABC):
     @abc.abstractmethod
     def select(self, mask: ir.Value | None, x: ir.Value, otherwise: ir.Value) -> ir.Value:
         """`x` where `mask` holds; all of `x` if it is None."""
+
+    def as_bits(self, x: ir.Value) -> ir.Value:
+        """`x` in a type in which adding the identity changes nothing at all."""
+        return x
+
+    def from_bits(self, x: ir.Value, element: ir.Type) -> ir.Value:
+        return x
 
     def coordinate(self, axes: Axes, scale: int = 1) -> Index:
         return self.lookup(axes, range(0, ax.count(axes) * scale, scale)) if scale else 0

@@ -20,6 +20,13 @@ _IDEMPOTENT = ("Min", "Max", "Any", "All")
 
 
 def emit_reshard(b: LocalOps, x: ir.Value, plan: ReshardPlan, reason: str) -> ir.Value:
+    spreads = any(isinstance(step, Spread) for step in plan.steps)
+    if spreads and not plan.steps[0].before.partial and not plan.steps[-1].after.partial:  # The sums only move data.
+        return b.from_bits(_emit_steps(b, b.as_bits(x), plan, reason), element_of(x))
+    return _emit_steps(b, x, plan, reason)
+
+
+def _emit_steps(b: LocalOps, x: ir.Value, plan: ReshardPlan, reason: str) -> ir.Value:
     for step in plan.steps:
         if isinstance(step, Shuffle):
             x = _Shuffler(b, step, reason).emit(x)

@@ -164,6 +164,16 @@ class HloOps(LocalOps):
     def convert(self, x: ir.Value, element: ir.Type) -> ir.Value:
         return x if element_of(x) == element else self.op("convert", shape_of(x), element, x)
 
+    def as_bits(self, x: ir.Value) -> ir.Value:
+        """Floats become integers: one type has no zero, and XLA's CPU all-reduce turns -0.0 into 0.0."""
+        element = element_of(x)
+        if not isinstance(element, ir.FloatType) or element.width % 8:
+            return x
+        return self.op("bitcast_convert", shape_of(x), ir.IntegerType.get_signless(element.width), x)
+
+    def from_bits(self, x: ir.Value, element: ir.Type) -> ir.Value:
+        return x if element_of(x) == element else self.op("bitcast_convert", shape_of(x), element, x)
+
     def reshape(self, x: ir.Value, shape: Sequence[int]) -> ir.Value:
         return x if shape_of(x) == tuple(shape) else self.op("reshape", shape, element_of(x), x)
 

@@ -17,5 +17,10 @@ class Dtype(NamedTuple):
         return self.kind in ("signed", "unsigned")
 
     @property
+    def has_zero(self) -> bool:
+        """Whether some value leaves every other unchanged when added to it. `f8E8M0FNU` holds only powers of two."""
+        return self.kind not in ("token", "other") and self.name != "f8E8M0FNU"
+
+    @property
     def itemsize(self) -> int:
         return -(-self.bits // 8)

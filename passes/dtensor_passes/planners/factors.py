@@ -240,7 +240,7 @@ def opaque_factors(
     """
     in_operands = {f for dims in operands for dim in dims for f in dim}
     in_results = [{f for dim in dims for f in dim} for dims in results]
-    reduced = reduced.difference(*in_results)
+    reduced = in_operands.intersection(reduced).difference(*in_results)
     splittable = in_operands.intersection(*in_results) | reduced
     whole = whole | (set(range(len(sizes))) - splittable)
     return Factors(sizes, operands, results, reduced=frozenset(reduced), whole=frozenset(whole))

@@ -30,6 +30,11 @@ class Stretch:
         clipped = ((max(low, origin, 0), min(high, origin + length, size), origin) for low, high, origin in parts)
         return Stretch(length, tuple((part,) for part in clipped))
 
+    def shifted(self, by: int) -> Stretch:
+        """The same stretch, once `by` is added to every index of the dimension."""
+        parts = (tuple((low + by, high + by, origin + by) for low, high, origin in own) for own in self.parts)
+        return Stretch(self.length, tuple(parts))
+
     def is_exactly(self, plan: Exchange) -> bool:
         """Whether the plan writes nothing but what is wanted, so that the rest of each buffer is zeros."""
         receivers = ((block, len(step.pairs) or len(self.parts)) for step in plan.rounds for block in step.blocks)

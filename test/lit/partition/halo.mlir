@@ -1,4 +1,9 @@
-// RUN: dtensor-opt %s --split-input-file --spmd-partition | FileCheck %s
+// RUN: dtensor-opt %s --split-input-file --spmd-partition > %t
+// RUN: FileCheck %s < %t
+// RUN: FileCheck %s --check-prefix=ONLY-PERMUTES < %t
+
+// ONLY-PERMUTES-NOT: dtensor.all_
+// ONLY-PERMUTES-NOT: dtensor.reduce_scatter
 
 // One element from each neighbour.
 // CHECK-LABEL: func.func @window

@@ -94,11 +94,6 @@ class Chooser:
     def _linear(self, node: Node) -> tuple[int, ...]:
         """The operands that may stay pending sums."""
         linear = node.rules[0].linear
-        if node.name in ("stablehlo.multiply", "stablehlo.divide"):
-            exact = node.name == "stablehlo.multiply" or str(node.results[0].tensor.element)[0] in "fb"
-            scales = [splat_of(value) for value in node.operands]
-            sides = (0, 1) if node.name == "stablehlo.multiply" else (0,)
-            linear = tuple(i for i in sides if exact and (c := scales[1 - i]) and math.isfinite(c))
         others = [node.operands[i] for i in linear if _pending(node.operands[i]) is None]
         if len(others) == len(linear):
             return ()

@@ -13,9 +13,8 @@ from dtensor_dialect.sharding import Shape, Sharding
 
 from ...emit.exchange import emit_exchange
 from ...emit.groups import spell_groups
-from ...emit.local import Scalar, element_of, identity, shape_of
+from ...emit.local import Scalar, along, element_of, identity, shape_of
 from ...emit.stablehlo import HloOps
-from ...planners.window import plan_stretch
 from ..graph import Node
 from ..read.annotations import Annotations
 from ..rules.rule import Choice, Halo
@@ -70,14 +69,34 @@ class Site:
         kept = tuple(a for a in self.choice.results[0].partial if not any(a in axes for axes in self.choice.axes))
         return Sharding(self.b.mesh.size, self.choice.axes, kept, manual=self.node.manual)
 
+    def among(self, axes: Axes) -> dict[str, Any]:
+        """The arguments that put a collective here, among the devices that differ only along `axes`."""
+        return {**spell_groups(self.b.mesh, self._everything(), axes), "loc": self.b.loc, "ip": self.b.ip}
+
+    def _sum_span(self, x: ir.Value, dim: int, axes: Axes, span: range, reason: str) -> ir.Value:
+        """On every device, the elements in `span` of a dimension that is split along `axes`."""
+        b, original, shape = self.b, element_of(x), shape_of(x)
+        x = b.as_bits(x)
+        element = element_of(x)
+        margins, tile = along(dim, len(span), [0] * len(shape)), shape[dim]
+        x = b.pad(x, margins, margins, value=b.scalar(element, identity("Add", element)))
+        starts = [max(0, min(span.stop - t * tile, tile + len(span))) for t in range(ax.count(axes))]
+        x = b.block(x, along(dim, b.lookup(axes, starts), [0] * len(shape)), along(dim, len(span), shape))
+        x = ops.all_reduce(x, **self.among(axes), reduce_op="Any" if element == b.i1 else "Add", reason=reason)
+        return b.from_bits(x, original)
+
     def fetch(self, x: ir.Value, halo: Halo, fill: Scalar | ir.Value | None = None) -> ir.Value:
         """The stretch of `x` that this device needs, and `fill` in the rest of the buffer."""
         b = self.b
-        plan = plan_stretch(shape_of(x)[halo.dim], halo.held(self.choice), halo.stretch)
+        plan = halo.plan(self.choice, shape_of(x)[halo.dim], self.node.operands[halo.operand].tensor.dtype)
         where = f"dimension {halo.dim}, which is sharded on {self.names.name(halo.axes)}"
         reason = f"{self.node.label} needs elements of other shards along {where}"
-        x = emit_exchange(b, x, plan, [halo.dim], self._everything(), halo.axes, reason)
-        if fill is None or (isinstance(fill, int) and fill == 0 and halo.stretch.is_exactly(plan)):
+        if plan.span is not None:
+            x = self._sum_span(x, halo.dim, plan.joined, plan.span, reason)
+        elif plan.joined:
+            x = ops.all_gather(x, **self.among(plan.joined), dim=halo.dim, reason=reason)
+        x = emit_exchange(b, x, plan.exchange, [halo.dim], self._everything(), halo.axes, reason)
+        if fill is None or (isinstance(fill, int) and fill == 0 and halo.stretch.is_exactly(plan.exchange)):
             return x
         low, high = (b.lookup(halo.axes, column) for column in halo.stretch.filled)
         if not isinstance(fill, ir.Value):
@@ -86,8 +105,7 @@ class Site:
 
     def gather(self, x: ir.Value, axes: Axes, dim: int, what: str) -> ir.Value:
         reason = f"{self.node.label} {what} a dimension sharded on {self.names.name(axes)}"
-        where = spell_groups(self.b.mesh, self._everything(), axes)
-        return ops.all_gather(x, **where, dim=dim, reason=reason, loc=self.b.loc, ip=self.b.ip)
+        return ops.all_gather(x, **self.among(axes), dim=dim, reason=reason)
 
 
 def clone(

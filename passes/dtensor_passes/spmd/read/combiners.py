@@ -6,6 +6,9 @@ from dtensor_dialect._jaxlib import ir, stablehlo
 from dtensor_dialect.errors import op_error
 from dtensor_dialect.walk import all_ops
 
+from ...emit.local import dtype_of
+from ...planners.dtypes import Dtype
+from ...planners.pending import Operation, commutes_with_sum
 from .unshard import plain_constant, strip_annotations, unshard
 
 _NUMERIC = {"add": "Add", "multiply": "Mul", "minimum": "Min", "maximum": "Max", "and": "And", "or": "Or", "xor": "Xor"}
@@ -31,6 +34,8 @@ def read_selector(op: ir.Operation) -> str | None:
     block = op.regions[0].blocks[0]
     compare = block.operations[0].operation
     if len(block.operations) != 2 or compare.name != "stablehlo.compare":
+        return None
+    if _is_tiny_float(dtype_of(block.arguments[0].type.element_type)):
         return None
     direction = stablehlo.ComparisonDirectionAttr(compare.attributes["comparison_direction"]).value
     if direction in ("EQ", "NE"):
@@ -63,12 +68,14 @@ def _recognize(block: ir.Block, ops: list[ir.Operation]) -> tuple[str | None, ..
             name, operands = _NUMERIC.get(source.operation.name.removeprefix("stablehlo.")), source.operands
             if name and {operands[0], operands[1]} != {arguments[i], arguments[count + i]}:
                 name = None
-        element = str(returned[i].type)
-        if name and element == "tensor<i1>":
+        if name and (dtype := dtype_of(returned[i].type.element_type)).kind == "bool":
             name = _BOOLEAN[name]
-        elif (name in ("Min", "Max") and "complex" in element) or element.startswith(
-            ("tensor<f8", "tensor<f6", "tensor<f4")
-        ):
-            name = None  # no order, or no infinity to pad with and too little precision to split a sum
+        elif name and (_is_tiny_float(dtype) or (name in ("Min", "Max") and dtype.kind == "complex")):
+            name = None
         found.append(name)
     return tuple(found)
+
+
+def _is_tiny_float(dtype: Dtype) -> bool:
+    """Such a type has too little precision to split a sum, and may have no infinity to pad with."""
+    return dtype.kind == "float" and not commutes_with_sum(Operation.ADD, dtype)

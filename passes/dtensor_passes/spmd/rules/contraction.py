@@ -4,13 +4,7 @@ from __future__ import annotations
 
 from ..graph import Node
 from .book import rules_for, table_for
-from .rule import Rule
-
-
-def can_sum(node: Node) -> bool:
-    """Whether sums in the result's type can be split: not in a tiny float or in a quantized type."""
-    dtype = node.results[0].tensor.dtype
-    return dtype.kind not in ("float", "other") or dtype.bits >= 16
+from .rule import Rule, can_contract
 
 
 @rules_for("dot_general dot", "dot_dimension_numbers")
@@ -26,7 +20,7 @@ def dot(node: Node) -> list[Rule]:
     places += [[(t, d)] for t in (0, 1) for d in range(len(shapes[t])) if d not in batch[t] + summed[t]]
     for d, (size, sources) in enumerate(zip(node.results[0].shape, places)):
         table.add(size, *sources, (2, d))
-    reduced = frozenset(table.add(shapes[0][a], (0, a), (1, b)) for a, b in zip(*summed) if can_sum(node))
+    reduced = frozenset(table.add(shapes[0][a], (0, a), (1, b)) for a, b in zip(*summed) if can_contract(node))
     return [Rule(*table.split(2), reduced=reduced, heavy=True, verb="contracts")]
 
 

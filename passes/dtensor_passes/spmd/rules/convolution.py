@@ -11,8 +11,7 @@ from dtensor_dialect import axes as ax
 from ...planners.window import LocalWindow, Window, split_kernel, split_outputs
 from ..graph import Node
 from .book import rules_for, table_for
-from .contraction import can_sum
-from .rule import Choice, Halo, Rule
+from .rule import Choice, Halo, Rule, can_contract
 from .window import is_pointwise
 
 
@@ -115,7 +114,7 @@ def _rule(node: Node, windows: list[Window], splits: list[Split], halo_side: str
     return ConvolutionRule(
         *table.split(2),
         reduced=frozenset(reduced),
-        whole=frozenset(() if can_sum(node) else reduced),
+        whole=frozenset(() if can_contract(node) else reduced),
         elastic=frozenset((t, s.dims[t]) for s in fetched for t in s.split.value if t != _OUTPUT),
         heavy=True,
         verb="contracts",

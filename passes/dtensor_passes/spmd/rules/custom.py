@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from dtensor_dialect.sharding import Shape
@@ -13,7 +15,7 @@ from ...registry import rule_for
 from ..graph import Node
 from .book import has_rule, rules_for
 from .contraction import batched
-from .rule import Rule
+from .rule import Rule, can_contract
 
 _MARKERS = ("Sharding", "SPMDFullToShardShape", "SPMDShardToFullShape")
 
@@ -47,6 +49,25 @@ def _shardy_factors(rule: Mapping[str, Any]) -> Factors:
     )
 
 
+def _opaque_rule(node: Node, factors: Factors) -> Rule:
+    """Leaves whole the factors whose splitting the op could not follow."""
+    whole = set(factors.whole)
+    for value, dims in zip(node.operands + node.results, factors.operands + factors.results):
+        for size, dim in zip(value.shape, dims):
+            if math.prod(factors.sizes[f] for f in dim) != size:
+                whole.update(dim)
+    # A result that reuses an operand's buffer must keep the operand's shape.
+    for alias in node.attributes.get("output_operand_aliases", ()):
+        (result,) = alias["output_tuple_indices"] or (0,)
+        for before, after in zip(factors.operands[alias["operand_index"]], factors.results[result]):
+            if before != after:
+                whole.update(before + after)
+    if not can_contract(node):
+        whole |= factors.reduced
+    effects = node.attributes.get("has_side_effect", False)
+    return Rule.of(replace(factors, whole=frozenset(whole)), has_effects=effects, verb="contracts")
+
+
 def _batch_rank(node: Node) -> int | None:
     """How many leading dimensions of all tensors the call says are a batch, if that fits their shapes."""
     settings = node.attributes.get("mhlo.frontend_attributes")
@@ -69,10 +90,10 @@ def custom_call(node: Node) -> list[Rule]:
         return []
     if is_registered(target):
         factors = registered_factors(target, [v.shape for v in node.operands], [v.shape for v in node.results])
-        return [Rule.of(factors, has_effects=effects, verb="contracts")]
+        return [_opaque_rule(node, factors)]
     if effects:
         return []
     if isinstance(rule := attributes.get("sdy.sharding_rule"), Mapping):
-        return [Rule.of(_shardy_factors(rule), verb="contracts")]
+        return [_opaque_rule(node, _shardy_factors(rule))]
     rank = _batch_rank(node)
     return [] if rank is None else batched(node, rank)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ...planners.pending import Operation
 from ..graph import Node, splat_of
 from .book import rules_for, table_for
-from .rule import Rule
+from .rule import Rule, can_mask, linear_in
 from .splice import Piece, Span, splice_rule, whole_box
 
 
@@ -39,7 +40,10 @@ def dynamic_slice(node: Node) -> list[Rule]:
         in_result = [(-1, d)] if size == new[d] else []
         table.add(size, (0, d), *in_result)
     cut = frozenset(d for d, size in enumerate(old) if size != new[d])
-    return [DynamicSliceRule(*table.split(len(node.operands)), reduced=cut, linear=(0,), verb="picks elements along")]
+    if not can_mask(node):
+        return [DynamicSliceRule(*table.split(len(node.operands)), whole=cut)]
+    linear = linear_in(node, Operation.MOVE, 0)
+    return [DynamicSliceRule(*table.split(len(node.operands)), reduced=cut, linear=linear, verb="picks elements along")]
 
 
 @rules_for("dynamic_update_slice", None)
@@ -53,4 +57,4 @@ def dynamic_update_slice(node: Node) -> list[Rule]:
     for d, size in enumerate(shape):
         in_update = [(1, d)] if size == sizes[d] else []
         table.add(size, (0, d), (-1, d), *in_update)
-    return [DynamicUpdateRule(*table.split(len(node.operands)), linear=(0, 1))]
+    return [DynamicUpdateRule(*table.split(len(node.operands)), linear=linear_in(node, Operation.MOVE, 0, 1))]

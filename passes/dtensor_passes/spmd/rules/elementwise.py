@@ -7,13 +7,14 @@ from typing import Any
 
 from dtensor_dialect.sharding import Shape
 
+from ...planners.pending import Operation
 from ..graph import COPY, Node
 from .book import rules_for, table_for
-from .rule import Rule
+from .rule import Rule, linear_in
 
 _STABLEHLO = """abs and atan2 cbrt ceil clamp compare complex convert cosine count_leading_zeros divide exponential
     exponential_minus_one floor is_finite log log_plus_one logistic maximum minimum multiply not or popcnt power
-    reduce_precision remainder round_nearest_afz round_nearest_even rsqrt select shift_left shift_right_arithmetic
+    reduce_precision remainder round_nearest_afz round_nearest_even rsqrt shift_left shift_right_arithmetic
     shift_right_logical sign sine sqrt tan tanh xor uniform_dequantize bitcast_convert map real imag
     exp2 fma log2"""
 _CHLO = """acos acosh asin asinh atan atanh bessel_i1e conj cosh digamma erf erf_inv erfc is_inf is_neg_inf is_pos_inf
@@ -58,14 +59,26 @@ def _pointwise(node: Node, kind: type[Rule] = Rule, linear: tuple[int, ...] = ()
 
 @rules_for(f"{_STABLEHLO} {' '.join(f'chlo.{name}' for name in _CHLO.split())} {_OTHERS}")
 def elementwise(node: Node) -> list[Rule]:
-    """Any dimension, with no traffic. A pending sum passes through a product or quotient with a finite constant."""
+    """Any dimension, with no traffic."""
     return _pointwise(node)
 
 
-@rules_for("add subtract negate")
-def additive(node: Node) -> list[Rule]:
+@rules_for("add")
+def add(node: Node) -> list[Rule]:
     """Any dimension, with no traffic. Pending sums are added first and reduced once."""
-    return _pointwise(node, linear=tuple(range(len(node.operands))))
+    return _pointwise(node, linear=linear_in(node, Operation.ADD, 0, 1))
+
+
+@rules_for("subtract negate")
+def subtract(node: Node) -> list[Rule]:
+    """Any dimension, with no traffic. Sums of integers stay pending; those of floats are finished first."""
+    return _pointwise(node, linear=linear_in(node, Operation.SCALE, *range(len(node.operands))))
+
+
+@rules_for("select")
+def select(node: Node) -> list[Rule]:
+    """Any dimension, with no traffic. It can select between pending sums."""
+    return _pointwise(node, linear=linear_in(node, Operation.MOVE, 1, 2))
 
 
 @rules_for(COPY)
@@ -80,7 +93,7 @@ def transpose(node: Node) -> list[Rule]:
     table = table_for(node)
     for d, source in enumerate(node.attributes["permutation"]):
         table.add(node.results[0].shape[d], (0, source), (1, d))
-    return [Rule(*table.split(1), linear=(0,), cheap=True)]
+    return [Rule(*table.split(1), linear=linear_in(node, Operation.MOVE, 0), cheap=True)]
 
 
 @rules_for("broadcast_in_dim broadcast", "broadcast_dimensions")
@@ -92,7 +105,7 @@ def broadcast(node: Node) -> list[Rule]:
         kept = [(0, targets.index(d))] if d in targets and old[targets.index(d)] == size else []
         table.add(size, (1, d), *kept)
     kind = BroadcastRule if node.name == "stablehlo.broadcast" else Rule
-    return [kind(*table.split(1), cheap=True)]
+    return [kind(*table.split(1), linear=linear_in(node, Operation.MOVE, 0), cheap=True)]
 
 
 def generated(node: Node, kind: type[Rule], **fields: Any) -> list[Rule]:

@@ -10,10 +10,11 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from ...planners.pending import Operation
 from ..graph import COPY, Node, Value
 from .book import rules_for, table_for
 from .reduce import collective_reduction
-from .rule import Rule
+from .rule import Rule, can_mask, linear_in
 
 
 def _counts_along(value: Value, fixed: dict[int, int]) -> int | None:
@@ -154,7 +155,9 @@ def gather(node: Node) -> list[Rule]:
         dims["index_vector_dim"],
     )
     rule, served, _ = _describe(node, GatherRule, numbers, indices=1, wholes=[0], windows=[2])
-    return [replace(rule, reduced=served, verb="picks rows along")]
+    if not can_mask(node):
+        return [replace(rule, whole=rule.whole | served)]
+    return [replace(rule, reduced=served, linear=linear_in(node, Operation.MOVE, 0), verb="picks rows along")]
 
 
 @rules_for("scatter", None)
@@ -175,5 +178,5 @@ def scatter(node: Node) -> list[Rule]:
     rule, _, free = _describe(node, ScatterRule, numbers, indices=count, wholes=inputs + results, windows=updates)
     if (name := collective_reduction(node)) is None:
         return [replace(rule, whole=rule.whole | free)]
-    linear = (0, 2) if name == "Add" else ()
+    linear = linear_in(node, Operation.ADD, 0, 2) if name == "Add" else ()
     return [replace(rule, reduced=free, reduction=name, once=(0,), linear=linear, verb="combines updates along")]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..graph import Node
 from .book import rules_for, table_for
 from .elementwise import generated
-from .rule import Rule
+from .rule import Rule, can_mask
 
 
 class RngRule(Rule):
@@ -15,6 +15,8 @@ class RngRule(Rule):
 @rules_for("rng")
 def rng(node: Node) -> list[Rule]:
     """Each element is drawn on one device, so shards differ and replicas agree."""
+    if not can_mask(node):
+        raise ValueError(f"draws elements of type {node.results[0].tensor.dtype.name}; draw f32 and convert them")
     return generated(node, RngRule, everywhere=True, verb="draws random numbers once along")
 
 

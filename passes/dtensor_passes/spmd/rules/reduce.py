@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from dtensor_dialect.axes import Axes
 
 from ...planners.cost import Transfer
+from ...planners.pending import Operation
 from ..graph import Node
 from .book import rules_for, table_for
-from .rule import Choice, Rule
+from .rule import Choice, Rule, linear_in
 
 
 def collective_reduction(node: Node) -> str | None:
@@ -49,7 +50,6 @@ def reduce(node: Node) -> list[Rule]:
         outputs = [(2 * count + i, kept.index(d)) for i in range(count) if d in kept]
         table.add(size, *((i, d) for i in range(count)), *outputs)
     if name := collective_reduction(node):
-        converts = node.operands[0].tensor.dtype != node.results[0].tensor.dtype
-        linear = (0,) if name == "Add" and not converts else ()
+        linear = linear_in(node, Operation.ADD, 0) if name == "Add" else ()
         return [ReduceRule(*table.split(2), reduced=frozenset(dims), reduction=name, once=(1,), linear=linear)]
     return [TwoStageRule(*table.split(2 * count), dims=tuple(sorted(dims)))]

@@ -10,10 +10,11 @@ from dtensor_dialect import axes as ax
 from dtensor_dialect.sharding import Shape
 
 from ...planners.cost import Transfer
+from ...planners.pending import Operation
 from ...planners.window import Stretch
 from ..graph import Node
 from .book import rules_for, table_for
-from .rule import Choice, Halo, Rule, halo_traffic
+from .rule import Choice, Halo, Rule, halo_traffic, linear_in
 
 Group = tuple[tuple[int, ...], tuple[int, ...]]
 """Dimensions of the operand and of the result that hold the same elements, leaving out those of size 1."""
@@ -46,12 +47,13 @@ def reshape(node: Node) -> list[Rule]:
                 if side[min(side)] == 1:
                     del side[min(side)]
         whole |= {table.add(size, (tensor, d)) for tensor, side in enumerate((left, right)) for d, size in side.items()}
-    rules = [Rule(*table.split(1), whole=frozenset(whole), linear=(0,), cheap=True)]
+    linear = linear_in(node, Operation.MOVE, 0)
+    rules = [Rule(*table.split(1), whole=frozenset(whole), linear=linear, cheap=True)]
     if any(len(sources) + len(targets) > 2 for sources, targets in groups):
         table = table_for(node)
         for sources, targets in groups:
             table.add(max(old[sources[0]], new[targets[0]]), (0, sources[0]), (1, targets[0]))
-        rules.append(ShiftingRule(*table.split(1), linear=(0,), groups=tuple(groups), new=new))
+        rules.append(ShiftingRule(*table.split(1), linear=linear, groups=tuple(groups), new=new))
     return rules
 
 
@@ -78,4 +80,4 @@ class ShiftingRule(Rule):
     def traffic(self, node: Node, choice: Choice) -> list[Transfer]:
         (value,) = node.operands
         flat, shape = self.flattened(choice, choice.operands[0].shard_shape(value.shape))
-        return [t for halo in self.halos(choice) for t in halo_traffic(halo, flat, shape, value.tensor.itemsize)]
+        return [t for halo in self.halos(choice) for t in halo_traffic(halo, flat, shape, value.tensor.dtype)]

@@ -12,9 +12,11 @@ from dtensor_dialect.axes import Axes
 from dtensor_dialect.sharding import Sharding
 
 from ...planners.cost import Transfer
-from ...planners.exchange import Column
+from ...planners.dtypes import Dtype
 from ...planners.factors import Assignment, Factors
-from ...planners.window import Stretch, plan_stretch
+from ...planners.halo import HaloPlan, halo_transfers, plan_halo
+from ...planners.pending import Operation, commutes_with_sum
+from ...planners.window import Stretch
 from ..graph import Node
 
 
@@ -35,18 +37,22 @@ class Halo(NamedTuple):
     axes: Axes
     stretch: Stretch
 
-    def held(self, choice: Choice) -> Column:
-        """The operand's tile at each coordinate along `axes`."""
-        have, tiles = choice.operands[self.operand].dims[self.dim], ax.count(self.axes)
-        if have != self.axes[: len(have)]:
-            return tuple(reversed(range(tiles)))  # a mirrored factor
-        return tuple(t * ax.count(have) // tiles for t in range(tiles))
+    def plan(self, choice: Choice, tile: int, dtype: Dtype) -> HaloPlan:
+        """For an operand whose tiles have `tile` elements along the dimension."""
+        have, participants = choice.operands[self.operand].dims[self.dim], ax.count(self.axes)
+        if have == self.axes[: len(have)]:
+            replicas = participants // ax.count(have)
+            held = tuple(t // replicas for t in range(participants))
+        else:  # a mirrored factor
+            held = tuple(reversed(range(participants)))
+        return plan_halo(tile, have, held, self.stretch, commutes_with_sum(Operation.MOVE, dtype))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Rule(Factors):
     linear: tuple[int, ...] = ()
-    """Operands in which the op is jointly linear: if they are pending sums, so are the results."""
+    """Operands in which the op is jointly linear: if all of them, and no others, are pending sums over some axes, then
+    so are the results. This keeps the invariant of `planners.pending`, whatever the values are."""
     once: tuple[int, ...] = ()
     """Operands that must enter a reduction once, however many devices take part."""
     elastic: frozenset[tuple[int, int]] = frozenset()
@@ -75,7 +81,7 @@ class Rule(Factors):
         shapes = [list(s.shard_shape(v.shape)) for v, s in zip(node.operands, choice.operands)]
         found = []
         for halo in self.halos(choice):
-            found += halo_traffic(halo, choice, shapes[halo.operand], node.operands[halo.operand].tensor.itemsize)
+            found += halo_traffic(halo, choice, shapes[halo.operand], node.operands[halo.operand].tensor.dtype)
         return found
 
 
@@ -88,9 +94,27 @@ def matmul_flops(node: Node, choice: Choice) -> int:
     return 2 * math.prod(extents)
 
 
-def halo_traffic(halo: Halo, choice: Choice, shape: list[int], itemsize: int) -> list[Transfer]:
-    """The permutes that fetch a halo for a shard of `shape`, which is updated."""
-    plan = plan_stretch(shape[halo.dim], halo.held(choice), halo.stretch)
-    across = itemsize * math.prod(shape[: halo.dim] + shape[halo.dim + 1 :])
+def halo_traffic(halo: Halo, choice: Choice, shape: list[int], dtype: Dtype) -> list[Transfer]:
+    """The collectives that fetch a halo for a shard of `shape`, which is updated."""
+    tile, across = shape[halo.dim], math.prod(shape[: halo.dim] + shape[halo.dim + 1 :])
     shape[halo.dim] = halo.stretch.length
-    return [Transfer("collective_permute", halo.axes, size * across) for size in plan.permuted]
+    return halo_transfers(halo.plan(choice, tile, dtype), tile, halo.axes, across * dtype.itemsize)
+
+
+def linear_in(node: Node, operation: Operation, *operands: int) -> tuple[int, ...]:
+    """These operands, if what the op does to them may come before their sum; otherwise none. An op that converts
+    rounds, so that may not."""
+    dtype = node.results[0].tensor.dtype
+    converts = any(node.operands[i].tensor.dtype != dtype for i in operands)
+    return operands if commutes_with_sum(operation, dtype) and not converts else ()
+
+
+def can_mask(node: Node) -> bool:
+    """Whether the op's result can be the sum of the elements that each device holds and the identity for the others."""
+    return commutes_with_sum(Operation.MOVE, node.results[0].tensor.dtype)
+
+
+def can_contract(node: Node) -> bool:
+    """Whether the sums that the op computes can be split among devices. Padding must count as zeros in them."""
+    maskable = all(commutes_with_sum(Operation.MOVE, value.tensor.dtype) for value in node.operands)
+    return maskable and all(commutes_with_sum(Operation.ADD, value.tensor.dtype) for value in node.results)

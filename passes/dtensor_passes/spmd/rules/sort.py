@@ -108,7 +108,8 @@ def top_k(node: Node) -> list[Rule]:
     settings = [node.attributes, *map(node.attributes.get, ("mhlo.attributes", "mhlo.backend_config"))]
     if any(isinstance(some, Mapping) and not some.get("largest", True) for some in settings):
         return []
-    return [TopKRule(*_others(node, dim, True), dim=dim, k=k)]
+    whole = frozenset(() if node.operands[0].tensor.dtype.has_zero else [dim])  # Padding needs a sign, to be least.
+    return [TopKRule(*_others(node, dim, True), whole=whole, dim=dim, k=k)]
 
 
 @rules_for("@ApproxTopK", None)

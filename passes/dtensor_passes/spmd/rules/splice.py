@@ -16,10 +16,11 @@ from dtensor_dialect import axes as ax
 from dtensor_dialect.sharding import Shape
 
 from ...planners.cost import Transfer
+from ...planners.pending import Operation
 from ...planners.window import Stretch, ceil_div
 from ..graph import COPY, Node, Region, Value
 from .book import RuleBook, rules_for, table_for
-from .rule import Choice, Halo, Rule, halo_traffic
+from .rule import Choice, Halo, Rule, halo_traffic, linear_in
 
 _MAX_FUSED_PIECES = 16
 
@@ -72,7 +73,7 @@ def splice_rule(node: Node, pieces: Sequence[Piece], *, disjoint: bool = True) -
         for d, span in enumerate(piece.spans)
         if span != Span(0, shape[d]) or node.operands[piece.operand].shape[d] != shape[d]
     )
-    linear = tuple(sorted({piece.operand for piece in pieces}))
+    linear = linear_in(node, Operation.MOVE, *sorted({piece.operand for piece in pieces}))
     factors = table.split(len(node.operands))
     return [SpliceRule(*factors, elastic=elastic, linear=linear, cheap=True, pieces=tuple(pieces), disjoint=disjoint)]
 
@@ -117,9 +118,7 @@ class SpliceRule(Rule):
             value = node.operands[piece.operand]
             shard = choice.operands[piece.operand].shard_shape(value.shape)
             shape = [n if axes else span.length for n, axes, span in zip(shard, choice.axes, piece.spans)]
-            found += [
-                transfer for halo in halos for transfer in halo_traffic(halo, choice, shape, value.tensor.itemsize)
-            ]
+            found += [transfer for halo in halos for transfer in halo_traffic(halo, choice, shape, value.tensor.dtype)]
         return found
 
 
@@ -166,7 +165,8 @@ def reverse(node: Node) -> list[Rule]:
     """Any dimension; tiles swap devices, or stay where they are if the result's device order is the mirror image."""
     shape, dims = node.results[0].shape, frozenset(node.attributes["dimensions"])
     same = tuple((d,) for d in range(len(shape)))
-    plain = ReverseRule(shape, (same,), (same,), elastic=frozenset((0, d) for d in dims), linear=(0,), cheap=True)
+    linear = linear_in(node, Operation.MOVE, 0)
+    plain = ReverseRule(shape, (same,), (same,), elastic=frozenset((0, d) for d in dims), linear=linear, cheap=True)
     return [plain, dataclasses.replace(plain, mirrored=dims, elastic=frozenset())]
 
 

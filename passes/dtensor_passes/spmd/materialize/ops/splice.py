@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 from dtensor_dialect import axes as ax
 from dtensor_dialect._jaxlib import ir
 
-from ....emit.local import Index, shape_of
+from ....emit.local import along, shape_of
 from ....planners.window import ceil_div
 from ...rules.rule import Halo
 from ...rules.splice import Piece, ReverseRule, Span, SpliceRule
@@ -49,21 +48,18 @@ def emit_splice(site: Site, rule: SpliceRule) -> Sequence[ir.Value]:
 
 def _sharded_part(site: Site, x: ir.Value, spans: Sequence[Span], halos: list[Halo], fill: ir.Value | None) -> ir.Value:
     """The piece, in place along the sharded dimensions and only cut out along the others."""
-    b, axes, rank = site.b, site.choice.axes, len(spans)
+    b, axes, zeros, ones = site.b, site.choice.axes, [0] * len(spans), [1] * len(spans)
     cuts = [Span(0, n) if a else span for a, n, span in zip(axes, shape_of(x), spans)]
     x = b.slice(x, [cut.start for cut in cuts], [cut.length for cut in cuts], [cut.stride for cut in cuts])
     for halo in halos:
         d, span, tile = halo.dim, spans[halo.dim], site.shape[halo.dim]
         x = site.fetch(x, halo)
-
-        def along(value: Index, others: Sequence[int] = (0,) * rank, d: int = d) -> list[Any]:
-            return [value if e == d else other for e, other in enumerate(others)]
-
-        x = b.slice(x, along(0), along(ceil_div(tile, span.dilation), shape_of(x)), along(span.stride, [1] * rank))
+        x = b.slice(x, zeros, along(d, ceil_div(tile, span.dilation), shape_of(x)), along(d, span.stride, ones))
         if holes := span.dilation - 1:
-            x = b.pad(x, along(holes), along(holes), along(holes), fill)
+            margins = along(d, holes, zeros)
+            x = b.pad(x, margins, margins, margins, fill)
             shift = [holes - (span.at - t * tile) % span.dilation for t in range(ax.count(halo.axes))]
-            x = b.block(x, along(b.lookup(halo.axes, shift)), along(tile, shape_of(x)))
+            x = b.block(x, along(d, b.lookup(halo.axes, shift), zeros), along(d, tile, shape_of(x)))
     return x
 
 
