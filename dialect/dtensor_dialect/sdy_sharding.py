@@ -148,4 +148,5 @@ def to_text(sharding: Sharding, mesh: SdyMesh, symbol: str = "mesh") -> str:
     except (KeyError, ValueError):
         raise ValueError("the sharding is not made of this mesh's axes") from None
     name = symbol if re.fullmatch(r"[A-Za-z_][\w.$]*", symbol, re.ASCII) else quote(symbol)
-    return f"<@{name}, [{dims}]{f', unreduced={{{partial}}}' if partial else ''}>"
+    kind = "" if sharding.reduction == "Add" else sharding.reduction.lower()
+    return f"<@{name}, [{dims}]{f', unreduced={kind}{{{partial}}}' if partial else ''}>"

@@ -76,7 +76,11 @@ class Verifier:
             message = f"the program has {ops.devices} devices; at most {MAX_RUN_DEVICES} can be run"
             raise Error(message, module.operation.location)
         # A manual region has no unsharded meaning, so XLA's own partitioned run is the reference.
-        self._is_manual = any(value.sharding.manual for value in ops.values)
+        # The parts of an unreduced value are manual too, but their sum has one.
+        unreduced = {axis for value in ops.values for axis in value.sharding.partial}
+        self._is_manual = any(not unreduced.issuperset(value.sharding.manual) for value in ops.values) or any(
+            node.op.name == "sdy.manual_computation" or "SPMDShardToFullShape" in node.label for node in ops.body.walk()
+        )
         # XLA's partitioner adds 0.0 to values that it moves, and so does whoever makes a value unreduced.
         self._any_zero = self._is_manual or any(value.bound and value.sharding.partial for value in ops.values)
 
@@ -121,7 +125,8 @@ class Verifier:
 
     def _first_wrong_op(self, arrays: list[np.ndarray], max_bytes: int) -> Difference | None:
         self._progress("a result differs; looking for the first wrong op")
-        wrong = None if self._is_manual else self._ops.first_wrong(arrays, self._any_zero)
+        has_manual_values = any(value.sharding.manual for value in self._ops.values)
+        wrong = None if has_manual_values else self._ops.first_wrong(arrays, self._any_zero)
         if wrong is None:
             return self._ops.check_alone(self._ops.body.walk(), max_bytes).difference
         inside = [node for region in wrong.node.regions for node in region.walk()]

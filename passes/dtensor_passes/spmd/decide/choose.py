@@ -35,7 +35,9 @@ def make_choice(node: Node, rule: Rule, axes: Assignment, pending: Axes = (), li
         Sharding(devices, rule.tiling(dims, axes, operand=False), manual=value.sharding.manual)
         for value, dims in zip(node.results, rule.results)
     )
-    return Choice(rule, axes, tuple(operands), tuple(s.with_partial(partial, rule.reduction) for s in results))
+    # Along an axis that a result is manual on, each device's part is its own value, and nothing is pending.
+    pending_results = (s.with_partial(tuple(a for a in partial if a not in s.manual), rule.reduction) for s in results)
+    return Choice(rule, axes, tuple(operands), tuple(pending_results))
 
 
 def is_deferred(value: Value) -> bool:

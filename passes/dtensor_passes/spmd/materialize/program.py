@@ -11,7 +11,7 @@ from dtensor_dialect.errors import Error
 from ...emit.stablehlo import array
 from ..graph import COPY, Node, Region, Value, prune
 from ..read.prepare import Prepared
-from ..read.propagate import propagate, spread_manual_axes
+from ..read.propagate import close_boundary, propagate, spread_manual_axes
 from ..read.reader import Reader
 from ..read.unshard import strip_annotations, unannotated, unshard
 from ..rules import RuleBook
@@ -39,6 +39,7 @@ def read_entries(prepared: Prepared, rules: RuleBook) -> list[Entry]:
         if not prepared.by_shardy:
             spread_manual_axes(entry.body, prepared.annotations.devices)
             propagate(entry.body)
+            close_boundary(entry.body, prepared.annotations)
         else:  # Shardy sometimes gives a loop's values shardings without carrying them into its body.
             propagate(Region([], [node for node in entry.body.nodes if node.regions], []))
         fuse_splices(entry.body, rules)
@@ -99,6 +100,8 @@ def _boundary(value: Value, kept: dict[str, ir.Attribute]) -> dict[str, ir.Attri
     if value.tensor.element is not None:
         kept["dtensor.sharding"] = ir.StringAttr.get(hlo_sharding.to_text(value.sharding))
         kept["dtensor.global_shape"] = array(value.shape)
+        if value.sharding.reduction != "Add":  # which HloSharding cannot say
+            kept["dtensor.reduce_op"] = ir.StringAttr.get(value.sharding.reduction)
     return kept
 
 

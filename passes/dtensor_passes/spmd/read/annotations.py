@@ -40,6 +40,8 @@ class Annotations:
     ) -> None:
         self.meshes: dict[str, SdyMesh] = {}
         self._cache: dict[tuple[ir.Attribute, tuple[int, ...], Axes], list[Annotation | None]] = {}
+        self.has_unreduced = False
+        """Whether any annotation that was read so far is unreduced."""
         needs: list[tuple[int, ir.Operation]] = []
         op = module
         try:
@@ -90,6 +92,7 @@ class Annotations:
             found = self._cache[key] = [
                 a._replace(sharding=a.sharding._replace(manual=manual)) if a and manual else a for a in read
             ]
+            self.has_unreduced |= any(annotation and annotation.sharding.partial for annotation in found)
         return found
 
     def _hlo(self, text: str, ranks: Sequence[int]) -> list[Annotation | None]:

@@ -14,6 +14,8 @@ from ...planners.factors import Assignment
 from ..graph import COPY, Node, Region, Value
 from ..rules.elementwise import aligned
 from ..rules.rule import Rule
+from .annotations import Annotations
+from .borders import ENTER, LEAVE
 
 _PER_DEVICE = {f"stablehlo.{name}" for name in ("partition_id", "all_gather", "all_reduce", "all_to_all")}
 _PER_DEVICE |= {f"stablehlo.{name}" for name in ("collective_broadcast", "collective_permute", "reduce_scatter")}
@@ -52,7 +54,7 @@ def edges(body: Region) -> Iterator[Edge]:
 def spread_manual_axes(body: Region, devices: int) -> None:
     """A value is manual wherever one of its inputs is."""
     everything, changed = ax.strided(devices, devices), True
-    found = [edge for edge in edges(body) if edge.node.name not in ("enter", "leave")]
+    found = [edge for edge in edges(body) if edge.node.name not in (ENTER, LEAVE)]
     while changed:
         changed = False
         for node, rule, operands, results in found:
@@ -65,6 +67,8 @@ def spread_manual_axes(body: Region, devices: int) -> None:
             manual = max((v.sharding.manual for v in inputs), key=len, default=())
             if not manual and node.name in _PER_DEVICE and not node.manual and _crosses_partitions(node):
                 manual = everything
+            if manual and node.name in ("stablehlo.send", "stablehlo.recv"):
+                node.owner = None  # Each device has its own value for the host.
             for value in results:
                 if ax.count(value.sharding.manual) >= ax.count(manual) or not value.tensor.element:
                     continue
@@ -95,6 +99,13 @@ def propagate(body: Region) -> None:
                 fresh = [i for i in dict.fromkeys(touching[value]) if ranks[i] <= stage and i not in queued]
                 queued.update(fresh)
                 queue.extend(fresh)
+
+
+def close_boundary(body: Region, annotations: Annotations) -> None:
+    """Fixes the shardings that propagation has found for the arguments and results that are annotated `{unknown}`."""
+    for value in body.arguments + body.results:
+        if value.open is None:
+            value.sharding, value.open = annotations.for_boundary(value.shape, value.sharding), frozenset()
 
 
 def _rank(edge: Edge) -> int:

@@ -15,12 +15,13 @@ from dtensor_dialect.sharding import Sharding
 
 from ..graph import COPY, Node, Region, Tensor, Value
 from ..rules import RuleBook
-from ..rules.manual import boundary_rule
 from .annotations import HLO, SDY, WRITTEN, Annotation, unspecified_dims
+from .borders import ENTER, LEAVE, border
 from .combiners import read_combiners
 from .op_attributes import OpAttributes
 from .prepare import BROADCAST, Prepared, is_disguised_broadcast
 from .tensors import Tensors
+from .unreduced import keep_parts_apart
 from .unshard import is_constraint
 
 _MAX_REBUILD_DEPTH = 24
@@ -53,6 +54,8 @@ class Reader:
             "stablehlo.if": self._control,
             "stablehlo.tuple": self._tuple,
             "stablehlo.get_tuple_element": self._tuple,
+            "stablehlo.send": self._transfer,
+            "stablehlo.recv": self._transfer,
             "stablehlo.outfeed": self._outfeed,
             "stablehlo.custom_call": self._custom_call,
             "sdy.manual_computation": self._manual_computation,
@@ -85,7 +88,10 @@ class Reader:
                 result.sharding = self.annotations.for_boundary(
                     result.shape, value.sharding._replace(owner=None).with_partial(())
                 )
-        return Region(arguments, self.nodes, results)
+        body = Region(arguments, self.nodes, results)
+        if self.annotations.has_unreduced:
+            keep_parts_apart(body, function, self.rules)
+        return body
 
     def _boundary(self, values: list[Value], function: ir.Operation, key: str) -> None:
         for index, (value, attributes) in enumerate(zip(values, function.attributes.get(key) or [{}] * len(values))):
@@ -98,10 +104,23 @@ class Reader:
                 place = ir.Location.fused([self._body(function).arguments[index].location, function.location])
                 raise Error(f"'func.func' op argument {index}: {error}", place) from None
             if found and name == SDY:
-                value.sharding = self.annotations.for_boundary(value.shape, found.sharding)
+                value.sharding = self.annotations.for_boundary(value.shape, found.sharding.with_partial(()))
+            elif found and found.open_dims and SDY in attributes:
+                value.bind(self._closed(value, found, attributes[SDY]))
             elif found:
                 value.bind(found.sharding)
-            value.open = frozenset()
+            is_unknown = name == HLO and not found and not self.by_shardy
+            value.open = None if is_unknown else frozenset()
+
+    def _closed(self, value: Value, written: Annotation, propagated: ir.Attribute) -> Sharding:
+        """A boundary's sharding, with the axes that propagation has added to its open dimensions."""
+        (found,) = self.annotations.read(propagated, _ranks([value]))
+        assert found
+        sharding = written.sharding
+        for d, axes in enumerate(self.annotations.for_boundary(value.shape, found.sharding).dims):
+            if d in written.open_dims and len(axes) > len(sharding.dims[d]):
+                sharding = sharding.with_dim(d, axes)
+        return sharding
 
     def _body(self, function: ir.Operation) -> ir.Block:
         if len(blocks := function.regions[0].blocks) != 1:
@@ -177,14 +196,15 @@ class Reader:
             if annotation and binds:
                 value.bind(annotation.sharding)
             elif annotation:
-                value.sharding = annotation.sharding
+                advice = annotation.sharding
+                value.sharding = advice.with_partial(()) if advice.partial else advice
         if binds and len(owners := {annotation and annotation.sharding.owner for annotation in found}) == 1:
             node.owner = owners.pop()
 
     def _add(self, node: Node) -> None:
         node.attributes = OpAttributes(node.op, self._attributes)
         node.rules = rules = self.rules.for_node(node)
-        if rules and rules[0].cheap:
+        if rules and rules[0].cheap and not node.results[0].sharding.partial:
             depth = 0
             for operand in node.operands if 0 not in node.results[0].shape else ():
                 if not 0 < operand.depth < _MAX_REBUILD_DEPTH:
@@ -218,7 +238,8 @@ class Reader:
                 annotation = annotation._replace(open_dims=open_dims)
             if not annotation or tree.tensor.element is None:
                 return tree
-            says_nothing = tree.shape and len(annotation.open_dims) == len(tree.shape)
+            all_open = tree.shape and len(annotation.open_dims) == len(tree.shape)
+            says_nothing = all_open and not annotation.sharding.partial
             return tree if says_nothing and self.by_shardy else self._copy(op, tree, annotation)
 
         return [bound(tree) for tree in trees]
@@ -289,6 +310,15 @@ class Reader:
         self.nodes.append(node)
         return node.results
 
+    def _transfer(self, op: ir.Operation, operands: list[Tree], scope: Scope) -> list[Tree]:
+        """The host sends or gets a value once, through device 0 unless the op names another or is manual."""
+        results, node = self._plain(op, operands), self.nodes[-1]
+        with_host = op.attributes.get("is_host_transfer")
+        if with_host is not None and with_host.value and node.owner is None and not node.manual and self.devices > 1:
+            owners = (value.sharding.owner for value in results if value.sharding.owner is not None)
+            node.owner = next(owners, 0)
+        return results
+
     def _custom_call(self, op: ir.Operation, operands: list[Tree], scope: Scope) -> list[Tree]:
         target = op.attributes["call_target_name"].value
         if is_constraint(op):
@@ -303,7 +333,11 @@ class Reader:
             shards = math.prod(-(-whole // part) for whole, part in sizes if part)
             if shards > ax.count(annotation.sharding.manual):
                 raise ValueError(f"@{target} cuts its operand in {shards}, so it must be manual on that many devices")
-        result = self._cross(op, operands[0], op.result.type, annotation, None, target == "SPMDFullToShardShape")
+        if target == "SPMDFullToShardShape":
+            result = self._enter(op, operands[0], op.result.type, operands[0].sharding, annotation)
+        else:
+            unreduced = annotation.sharding.partial if annotation else ()
+            result = self._leave(op, operands[0], op.result.type, annotation, unreduced)
         result.open = unspecified_dims(op)
         return [result]
 
@@ -317,38 +351,37 @@ class Reader:
 
         entering = self.annotations.read(op.attributes["in_shardings"], _ranks(operands), outside)
         arguments = [
-            self._cross(op, value, argument.type, within(annotation), annotation, True)
+            self._enter(op, value, argument.type, annotation.sharding, within(annotation))
             for value, argument, annotation in zip(operands, block.arguments, entering)
+            if annotation
         ]
         self.manual = inside
         returned = self._block(block, dict(zip(block.arguments, arguments)))
         self.manual = outside
         leaving = self.annotations.read(op.attributes["out_shardings"], _ranks(returned), outside)
         return [
-            self._cross(op, value, result.type, annotation, None, False)
+            self._leave(op, value, result.type, annotation, inside)
             for value, result, annotation in zip(returned, op.results, leaving)
         ]
 
-    def _cross(
-        self,
-        op: ir.Operation,
-        value: Value,
-        type_: ir.Type,
-        annotation: Annotation | None,
-        outside: Annotation | None,
-        inward: bool,
+    def _enter(
+        self, op: ir.Operation, value: Value, type_: ir.Type, outside: Sharding, inside: Annotation | None
     ) -> Value:
-        """The same data on the other side of a manual region's border."""
         if value.tensor.element is None:
             return value
-        node = Node("enter" if inward else "leave", op, [value])
-        node.results = [result := self._value(type_, node)]
-        if annotation:
-            result.bind(annotation.sharding)
-        outer, inner = (value, result) if inward else (result, value)
-        rule = boundary_rule(outer.shape, outside.sharding if outside else outer.sharding, inner.shape, inward)
-        node.rules = self.rules.shared(node, [rule])
-        self.nodes.append(node)
+        result = self._value(type_, None)
+        if inside:
+            result.bind(inside.sharding)
+        self.nodes.append(border(self.rules, ENTER, op, value, result, outside, result.sharding.manual))
+        return result
+
+    def _leave(self, op: ir.Operation, value: Value, type_: ir.Type, outside: Annotation | None, manual: Axes) -> Value:
+        if value.tensor.element is None:
+            return value
+        result = self._value(type_, None)
+        if outside:
+            result.bind(outside.sharding)
+        self.nodes.append(border(self.rules, LEAVE, op, value, result, result.sharding, manual))
         return result
 
 

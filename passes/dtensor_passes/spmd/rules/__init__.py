@@ -5,6 +5,7 @@ of the same name in `materialize/ops`.
 """
 
 from . import (
+    border,
     contraction,
     convolution,
     custom,
@@ -16,6 +17,7 @@ from . import (
     random,
     reduce,
     reshape,
+    runtime_calls,
     sort,
     splice,
     window,
@@ -24,6 +26,7 @@ from .book import RuleBook, has_rule
 
 __all__ = [
     "RuleBook",
+    "border",
     "contraction",
     "convolution",
     "custom",
@@ -36,6 +39,7 @@ __all__ = [
     "random",
     "reduce",
     "reshape",
+    "runtime_calls",
     "sort",
     "splice",
     "window",

@@ -1,35 +1,15 @@
-"""Ops that know about devices: the borders of manual regions, and collectives in the input."""
+"""Ops that know about devices: collectives and device ids in the input."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
 from dtensor_dialect import axes as ax
-from dtensor_dialect.sharding import Shape, Sharding
 
 from ...planners.cost import Transfer
-from ...planners.factors import FactorTable
 from ..graph import Node
 from .book import rules_for, table_for
-from .elementwise import IdentityRule
 from .rule import Choice, Rule
-
-
-def boundary_rule(outer: Shape, sharding: Sharding, inner: Shape, inward: bool) -> Rule:
-    """The major axes of each outer dimension become manual; the others split the inner dimension too."""
-    table, pinned = FactorTable(outer, inner), {}
-    for d, (total, size, axes) in enumerate(zip(outer, inner, sharding.dims)):
-        if len(outer) == len(inner) and size and total % size == 0 == ax.count(axes) % max(1, total // size):
-            if total != size:
-                pinned[table.add(total // size, (0, d))] = ax.split(axes, total // size)[0]
-            table.add(size, (0, d), (1, d))
-        elif len(outer) == len(inner) and size == -(-total // ax.count(axes)):
-            pinned[table.add(total, (0, d))] = axes
-        else:
-            raise ValueError(f"has the shape {list(inner)} inside, which is no shard of {list(outer)} as annotated")
-    sizes, first, second = table.split(1)
-    return IdentityRule(sizes, *((first, second) if inward else (second, first)), pinned=pinned)
-
 
 Peers = tuple[tuple[int, ...], ...]
 """The sets of partitions between which a collective moves data."""

@@ -1,0 +1,142 @@
+"""Values that the user declares unreduced: nothing moves, and each device holds the part that JAX gives it."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P, lax
+
+import dtensor_lower
+from dtensor_lower.jax import jit
+from partitioning import assert_right, collectives, hlo, lowered, partitioned
+
+MESH = jax.make_mesh((2, 4), ("x", "y"), axis_types=(jax.sharding.AxisType.Explicit,) * 2)
+PARTS = P("x", None, unreduced={"y"})
+
+
+@pytest.fixture(autouse=True)
+def mesh():
+    with jax.set_mesh(MESH):
+        yield
+
+
+def array(shape, spec):
+    return jax.device_put(np.random.default_rng(shape).integers(-9, 9, shape).astype(np.float32), spec)
+
+
+def product(a, b):
+    return jnp.dot(a, b, out_sharding=PARTS)
+
+
+def check(function, *arguments, like=None):
+    """Each device's part equals JAX's. Gives the collectives of our program."""
+    ours = jit(function)
+    for got, want in zip(*(jax.tree.leaves(f(*arguments)) for f in (ours, jax.jit(like or function))), strict=True):
+        assert got.sharding == want.sharding
+        for x, y in zip(got.addressable_shards, want.addressable_shards):
+            np.testing.assert_array_equal(x.data, y.data)
+    text = ours.lower(*arguments).as_text()
+    return re.findall(r"stablehlo\.(all_reduce|all_gather|all_to_all|reduce_scatter|collective_permute)", text)
+
+
+LINEAR = {
+    "itself": lambda u: u,
+    "rearranged and rounded": lambda u: (u + u).T.astype(jnp.bfloat16),
+    "cut and joined": lambda u: jnp.concatenate([u[:, 3:], u + u], 1),
+    "summed over rows": lambda u: lax.reduce_sum(u, [0], out_sharding=P(None, unreduced={"x", "y"})),
+}
+TRIPLED = {
+    "a loop": lambda u: lax.scan(lambda s, _: (s + u, None), u, length=2)[0],
+    "nested loops": lambda u: lax.fori_loop(0, 1, lambda _, s: lax.fori_loop(0, 2, lambda _, t: t + u, s), u),
+    "a branch": lambda u: lax.fori_loop(0, 3, lambda i, s: lax.cond(i != 1, lambda: s + u, lambda: s), u),
+}
+
+
+@pytest.mark.parametrize("name", LINEAR)
+def test_linear_ops_work_on_the_parts(name):
+    a, b = array((8, 16), P("x", "y")), array((16, 6), P("y"))
+    assert check(lambda a, b: LINEAR[name](product(a, b)), a, b) == []
+    assert check(LINEAR[name], jax.jit(product)(a, b)) == []
+
+
+@pytest.mark.parametrize("name", TRIPLED)
+def test_control_flow_carries_the_parts(name):
+    """XLA reduces what a loop carries, so its parts are taken from a program without one."""
+    u = jax.jit(product)(array((8, 16), P("x", "y")), array((16, 6), P("y")))
+    assert check(TRIPLED[name], u, like=lambda u: u + u + u) == []
+
+
+def test_an_accumulated_sum_is_reduced_once():
+    def f(a, b):
+        zeros = jax.reshard(jnp.zeros((8, 6)), PARTS)
+        return jax.reshard(lax.scan(lambda s, x: (s + product(x, b), None), zeros, a)[0], P("x"))
+
+    a, b = array((3, 8, 16), P(None, "x", "y")), array((16, 6), P("y"))
+    assert check(f, a, b) == ["all_reduce"]
+    assert jit(f).explain(a, b).bytes_per_device == 2 * (4 * 6 * 4) * 3 / 4
+
+
+@pytest.mark.parametrize("spec", [P(), P("x"), P(None, "y"), P("x", "y"), P(("x", "y"))], ids=str)
+def test_a_tile_or_the_first_replica_becomes_a_part(spec):
+    assert check(lambda a: jax.reshard(a, PARTS), array((8, 4), spec)) == []
+    assert check(lambda: jax.reshard(jnp.ones((8, 4), out_sharding=spec), PARTS)) == []
+
+
+def test_gradients_of_reduced_weights_cross_shard_map_as_parts():
+    layer = jax.shard_map(lambda w, x: x @ w, out_specs=P("y"))
+    w, x = array((4, 2), P(reduced={"y"})), array((8, 4), P("y"))
+    assert check(jax.grad(lambda w, x: layer(w, x).sum()), w, x) == []
+
+    gather = jax.shard_map(lambda w: lax.all_gather(w, "y", tiled=True, to="reduced"), out_specs=P(reduced={"y"}))
+    assert check(jax.grad(lambda w, x: (x @ gather(w)).sum()), array((4, 2), P("y")), x) == ["reduce_scatter"]
+
+
+def module(body, argument='[{}], unreduced={"x"}', result="[{}]"):
+    return f"""sdy.mesh @m = <["x"=2]>
+        func.func @main(%u: tensor<4xf32> {{sdy.sharding = #sdy.sharding<@m, {argument}>}})
+            -> (tensor<4xf32> {{sdy.sharding = #sdy.sharding<@m, {result}>}}) {{
+          {body}
+          return %r : tensor<4xf32> }}"""
+
+
+def on_devices(text, *parts):
+    results = dtensor_lower.run(dtensor_lower.parse(lowered(text)), [[np.float32(part)] for part in parts])
+    return [result[0].tolist() for result in results.values()]
+
+
+def test_any_other_op_gets_the_sum():
+    rounded = """%i = stablehlo.convert %u : (tensor<4xf32>) -> tensor<4xi32>
+                 %r = stablehlo.convert %i : (tensor<4xi32>) -> tensor<4xf32>"""
+    assert on_devices(module(rounded), [0.5] * 4, [0.5] * 4) == [[1] * 4] * 2
+    squared = module("%r = stablehlo.multiply %u, %u : tensor<4xf32>", result='[{}], unreduced={"x"}')
+    assert on_devices(squared, [1] * 4, [2] * 4) == [[9] * 4, [0] * 4]
+
+
+def test_a_whole_term_joins_one_part():
+    body = "%c = stablehlo.constant dense<5.0> : tensor<4xf32> \n %r = stablehlo.add %u, %c : tensor<4xf32>"
+    text = module(body, result='[{}], unreduced={"x"}')
+    assert on_devices(text, [1] * 4, [2] * 4) == [[6] * 4, [2] * 4] and collectives(text) == []
+    assert_right(text)
+
+
+@pytest.mark.skipif(not hasattr(jax.sharding, "UnreducedKind") and jax.__version__ < "0.12", reason="needs jaxlib 0.12")
+def test_a_maximum_keeps_its_kind():
+    kind, larger = '[{}], unreduced=max{"x"}', "%r = stablehlo.maximum %u, %u : tensor<4xf32>"
+    assert on_devices(module(larger, kind, kind), [1] * 4, [-2] * 4) == [[1] * 4, [-2] * 4]
+    assert 'dtensor.reduce_op = "Max"' in partitioned(module(larger, kind, kind))
+    assert on_devices(module("%r = stablehlo.negate %u : tensor<4xf32>", kind), [1] * 4, [3] * 4) == [[-3] * 4] * 2
+
+
+def test_hlo_input_keeps_parts_too():
+    text = hlo("""u = f32[4] parameter(0), sharding={unreduced}
+        twice = f32[4] add(u, u)
+        ROOT r = bf16[4] convert(twice), sharding={unreduced}""")
+    assert collectives(text, num_partitions=2) == []
+
+
+def test_auto_shard_leaves_the_parts_where_they_are():
+    text = module("%r = stablehlo.add %u, %u : tensor<4xf32>", result='[{}], unreduced={"x"}')
+    plan = dtensor_lower.auto_shard(text)
+    assert plan.bytes_per_device == 0 and collectives(str(plan.module)) == []
