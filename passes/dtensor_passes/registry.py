@@ -92,6 +92,12 @@ def rule_for(call_target: str) -> RuleText | None:
     return _RULES.get(call_target)
 
 
+def registered_rules() -> dict[str, object]:
+    """Everything that users and installed plug-ins have said about custom calls."""
+    load_installed()
+    return dict(_RULES)
+
+
 def has_pass(name: str) -> bool:
     return name in _PASSES or name in pass_names()
 

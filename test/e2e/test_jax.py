@@ -11,7 +11,9 @@ import pytest
 from jax import P
 from jax.experimental import io_callback
 from jax.experimental import pallas as pl
-from jax.experimental.custom_partitioning import custom_partitioning
+from jax.experimental.compute_on import compute_on
+from jax.experimental.layout import Format, Layout, with_layout_constraint
+from jax.experimental.xla_metadata import set_xla_metadata
 
 import step_models
 from dtensor_lower import Error
@@ -19,6 +21,7 @@ from dtensor_lower.jax import auto_shard, jit
 
 pytestmark = pytest.mark.filterwarnings("error:.*(no sharding rule|donated buffers)")
 ARRAYS = step_models.Arrays(x=2, y=4)
+COLLECTIVES = r" (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)\("
 MESH, on = ARRAYS.mesh, ARRAYS.on
 A, B = ARRAYS.normal((8, 16), "x", "y"), ARRAYS.normal((16, 4), "y")
 
@@ -61,8 +64,7 @@ def test_a_training_step_matches_the_unsharded_one(name):
 def test_xla_adds_no_collective_to_ours():
     lowered = jit(lambda a, b: a @ b, out_shardings=on("x", "y")).lower(A, B)
     assert "dot_general contracts a dimension" in lowered.as_text()
-    kinds = r" (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)\("
-    assert re.findall(kinds, lowered.compile().as_text()) == ["reduce-scatter"]
+    assert re.findall(COLLECTIVES, lowered.compile().as_text()) == ["reduce-scatter"]
 
 
 def test_pytrees_static_keyword_and_unused_arguments():
@@ -118,10 +120,14 @@ def test_several_meshes_over_devices_in_another_order():
     check(jnp.matmul, a, b)
 
 
-def test_meshes_that_no_one_mesh_refines_are_refused():
+def test_meshes_that_no_one_mesh_refines():
     meshes = [jax.sharding.Mesh(np.array(jax.devices()[:6]).reshape(shape), ("p", "q")) for shape in ((2, 3), (3, 2))]
-    with pytest.raises(Error, match="use one mesh"):
-        jit(jnp.add, in_shardings=[jax.NamedSharding(mesh, P("p")) for mesh in meshes])(np.ones(6), np.ones(6))
+    halves, thirds = (jax.NamedSharding(mesh, P("p")) for mesh in meshes)
+    options = {"in_shardings": (halves, thirds), "out_shardings": (thirds, halves)}
+    x = np.arange(6.0, dtype=np.float32)
+    check(lambda a, b: (a + b, a * b), x, x[::-1], **options)
+    untouched = jit(lambda a, b: (b + 1, a + 1), **options).lower(x, x).compile().as_text()
+    assert not re.search(COLLECTIVES, untouched)
 
 
 def test_random_keys_closed_over_arrays_and_uneven_shapes():
@@ -164,10 +170,27 @@ def test_methods_and_nested_functions():
     assert_close(jit(jax.grad(lambda a: (Scaler().twice(a) ** 2).sum()))(A), 8 * A)
 
 
-@pytest.mark.parametrize("transformation", [jax.jit, jax.grad, jax.vmap])
-def test_transformations_around_it_are_refused(transformation):
-    with pytest.raises(Error, match=r"apply dtensor_lower.jax.jit last"):
-        transformation(jit(jnp.sum))(A)
+@pytest.mark.parametrize("transformation", [jax.jit, jax.grad, jax.vmap, jax.checkpoint])
+def test_transformations_around_it_use_our_partitioner(transformation):
+    def f(a):
+        return jnp.tanh(a * 2).sum()
+
+    assert_close(transformation(jit(f))(A), transformation(f)(A))
+    with pytest.raises(Error, match="num_partitions is 2, but JAX runs the program on 8 devices"):
+        transformation(jit(f, partition_options={"num_partitions": 2}))(A)
+
+
+def test_trace_and_eval_shape():
+    f = jit(jnp.matmul)
+    assert f.eval_shape(A, B).shape == f.trace(A, B).out_info.shape == (8, 4)
+    assert "all_reduce" in f.trace(A, B).lower(lowering_platforms=("tpu",)).as_text()
+    assert "all-reduce" in f.lower(A, B).as_text("hlo")
+    assert_close(f.trace(A, B).lower().compile()(A, B), A @ B)
+
+
+def test_an_unknown_option_is_named():
+    with pytest.raises(Error, match=r"no partition option 'stict'; expected one of .*strict"):
+        jit(jnp.sum, partition_options={"stict": True})
 
 
 def test_fp8():
@@ -200,20 +223,19 @@ def test_a_callback_gets_the_whole_value_once(callback):
     assert seen == [A.shape]
 
 
-def test_ordered_effects_and_references_are_refused():
-    def ordered(a):
-        io_callback(lambda x: None, None, a, ordered=True)
-        return a
+def test_ordered_callbacks_references_and_no_results():
+    seen, total = [], jax.new_ref(A + 0)
 
-    def mutating(reference, a):
-        reference[...] += a
-        return a
+    def f(total, a):
+        for _ in range(2):
+            total[...] += a
+            io_callback(lambda x: seen.append(float(x)), None, total[...].max(), ordered=True)
 
-    for call in (lambda: jit(ordered)(A), lambda: jit(mutating)(jax.new_ref(A + 0), A)):
-        with pytest.raises(Error, match="ordered effects and mutable references"):
-            call()
-    with pytest.raises(Error, match="returns no arrays"):
-        jit(lambda a: None)(A)
+    assert jit(f)(total, A) is None
+    jit(lambda: jax.debug.callback(lambda: seen.append(0.0)), in_shardings=())()
+    jax.effects_barrier()
+    assert_close(total[...], 3 * A)
+    assert seen == pytest.approx([2 * np.max(np.array(A)), 3 * np.max(np.array(A)), 0])
 
 
 def test_an_interpreted_pallas_kernel():
@@ -235,24 +257,54 @@ def test_a_kernel_inside_shard_map_gets_the_shard():
 
 def test_a_kernel_outside_shard_map_is_replicated_with_a_warning_or_refused():
     with pytest.warns(UserWarning, match=r"test_jax.py:\d+:\d+: .*@opaque_kernel has no sharding rule"):
-        jit(kernel_call).lower(A)
+        jit(kernel_call).lower(A).as_text()
     with pytest.raises(Error, match="strict=true forbids"):
-        jit(kernel_call, partition_options={"strict": True}).lower(A)
+        jit(kernel_call, partition_options={"strict": True}).lower(A).as_text()
 
 
-def test_custom_partitioning_works_only_inside_shard_map():
-    double = custom_partitioning(lambda a: a * 2)
-    double.def_partition(lambda mesh, args, result: None, sharding_rule="i j -> i j")
-    with pytest.raises(Error, match=r"test_jax.py:\d+:\d+: error: custom_partitioning.*inside shard_map"):
-        jit(lambda a: double(a))(A)
-    check(jax.shard_map(double, mesh=MESH, in_specs=P("x"), out_specs=P("x"), check_vma=False), A)
-
-
-def test_host_offload_is_refused():
+def test_each_device_offloads_its_own_shard():
     host = A.sharding.with_memory_kind("pinned_host")
-    for function in (jit(lambda a: jax.device_put(a, host)), jit(lambda a: a * 2, out_shardings=host)):
-        with pytest.raises(Error, match="host offload is not supported"):
-            function.lower(A)
+    assert check(lambda a: a * 2, A, out_shardings=host).sharding == host
+    policy = jax.checkpoint_policies.offload_dot_with_no_batch_dims("device", "pinned_host")
+    gradient = jax.grad(jax.checkpoint(lambda a, b: jnp.sin(jnp.sin(a @ b) @ b.T).sum(), policy=policy))
+    check(gradient, A, B)
+    offloading = jit(lambda a: jax.device_put(a * 2, jax.memory.Space.Host))
+    text = offloading.trace(A).lower(lowering_platforms=("tpu",)).as_text()
+    assert re.search(r"@annotate_device_placement.*pinned_host.*\(tensor<4x4xf32>\)", text)
+
+
+def test_metadata_and_layouts_reach_xla():
+    def f(a, b):
+        with jax.named_scope("my_layer"), set_xla_metadata(my_key="my_value"):
+            return with_layout_constraint(a @ b, Layout((1, 0)))
+
+    lowered = jit(f, out_shardings=Format(Layout((1, 0)), on("x"))).lower(A, B)
+    assert (
+        re.search(r'dot_general.*my_key = "my_value"', lowered.as_text())
+    assert "@LayoutConstraint" in lowered.as_text()
+    )
+    assert "my_layer/dot_general" in lowered.compile().as_text()
+    assert lowered.compile()(A, B).format.layout.major_to_minor == (1, 0)
+
+
+def test_a_composite_gets_shards_unless_its_body_needs_a_collective():
+    product = jax.lax.composite(lambda a, b, scale: jnp.sin(a * scale) @ b, "my.product")
+    centred = jax.lax.composite(lambda a: a - a.mean(), "my.centred")
+
+    def f(a, b):
+        return product(centred(a), b, scale=3.0) + product(a, b, scale=3.0)
+
+    check(f, A, B)
+    kept = re.findall(r'composite "(.*?)" .*scale = .* : (\(.*\))', jit(f).lower(A, B).as_text())
+    assert kept == [("my.product", "(tensor<4x4xf32>, tensor<4x4xf32>)")] * 2
+
+
+def test_a_call_on_the_host_stays_a_call():
+    def f(a):
+        return compute_on("device_host")(jax.jit(lambda a: jnp.sin(a) * 3))(a + 1).sum(0)
+
+    check(f, A)
+    assert re.search(r'call @.*_xla_compute_type = "host".*\(tensor<4x4xf32>\)', jit(f).lower(A).as_text())
 
 
 def test_the_persistent_cache_keeps_our_program_apart_from_xlas(tmp_path):
@@ -301,3 +353,11 @@ def test_auto_shard_splits_what_does_not_fit():
     assert_close(result, f(*arguments), 1e-4)
     assert result["y"].sharding == plan.out_shardings["y"]
     assert applied.explain(*arguments).bytes_per_device == plan.bytes_per_device
+
+
+@pytest.mark.parametrize("mesh", [{"data": 16, "model": 4}, jax.sharding.AbstractMesh((16, 4), ("data", "model"))])
+def test_auto_shard_plans_for_devices_that_do_not_exist(mesh):
+    w = jax.ShapeDtypeStruct((1024, 1024), np.float32)
+    plan = auto_shard(jnp.matmul, w, w, mesh=mesh, memory_budget="2MiB")
+    assert plan.peak_bytes <= 2 << 20 and plan.mesh.size == 64
+    assert plan.apply(jnp.matmul).explain(w, w).bytes_per_device == plan.bytes_per_device

@@ -1,9 +1,32 @@
-"""Runs JAX functions through the partitioner.
+"""Runs JAX programs through the partitioner.
 
-step = dtensor_lower.jax.jit(step, in_shardings=..., out_shardings=..., donate_argnums=0)
+dtensor_lower.jax.enable()             # every program for several devices
+step = dtensor_lower.jax.jit(step)     # or one function
 """
 
-from dtensor_lower.jax._auto_shard import Plan, auto_shard
-from dtensor_lower.jax._jit import Jitted, jit
+import pkgutil
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["Jitted", "Plan", "auto_shard", "jit"]
+if TYPE_CHECKING:
+    from dtensor_lower.jax._auto_shard import Plan, auto_shard
+    from dtensor_lower.jax._jit import Jitted, jit
+    from dtensor_lower.jax._switch import Program, Switch, enable
+
+__all__ = ["Jitted", "Plan", "Program", "Switch", "auto_shard", "enable", "jit"]
+
+# Imported on first use: a script under `python -m dtensor_lower.jax` may set JAX's variables before it imports JAX.
+_LAZY = {
+    **dict.fromkeys(("Plan", "auto_shard"), "_auto_shard"),
+    **dict.fromkeys(("Jitted", "jit"), "_jit"),
+    **dict.fromkeys(("Program", "Switch", "enable"), "_switch"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'dtensor_lower.jax' has no attribute {name!r}")
+    return globals().setdefault(name, pkgutil.resolve_name(f"{__name__}.{_LAZY[name]}:{name}"))
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -10,17 +10,17 @@ from typing import Any
 import jax
 
 import dtensor_lower
-from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.errors import Error
-from dtensor_lower.jax._jit import Jitted, lowered
-from dtensor_lower.jax._swap import global_module
+from dtensor_dialect.syntax import bytecode_of
+from dtensor_lower.jax._compiler import Compiler
+from dtensor_lower.jax._jit import Jitted, lower_anywhere
 
 
 @dataclass(frozen=True)
 class Plan:
     """Shardings in the form that `jax.jit` and `jax.device_put` take, and what is predicted of a step on a device."""
 
-    mesh: jax.sharding.Mesh
+    mesh: jax.sharding.Mesh | jax.sharding.AbstractMesh
     in_shardings: tuple[Any, ...]
     out_shardings: Any
     seconds: float
@@ -37,32 +37,31 @@ class Plan:
 
     def apply(self, function: Callable[..., Any]) -> Jitted:
         """`dtensor_lower.jax.jit` with these shardings. Each compilation chooses those inside the function to suit."""
-
-        def annotate(module: ir.Module) -> ir.Module:
-            return dtensor_lower.auto_shard(module, mesh=dict(self.mesh.shape), **self._solver_options).module
-
+        solver_options = {**self._solver_options, "mesh": dict(self.mesh.shape)}
         options = {**self._jit_options, "in_shardings": self.in_shardings, "out_shardings": self.out_shardings}
-        return Jitted(function, options, {"topology": self._solver_options.get("topology")}, annotate)
+        return Jitted(function, options, {"topology": self._solver_options.get("topology")}, solver_options)
 
 
 def auto_shard(
     function: Callable[..., Any],
     /,
     *example_args: Any,
-    mesh: jax.sharding.Mesh | Mapping[str, int] | str,
+    mesh: jax.sharding.Mesh | jax.sharding.AbstractMesh | Mapping[str, int] | str,
     static_argnums: int | Sequence[int] = (),
     donate_argnums: int | Sequence[int] = (),
     **options: Any,
 ) -> Plan:
     """Plans `function` for arguments like these: arrays, or `jax.ShapeDtypeStruct`s. Nothing is run.
 
-    `mesh` is JAX's, or else axis sizes or "auto:N" for a new one over the first devices. `options` are those of
-    `dtensor_lower.auto_shard`, such as `memory_budget="16GiB"`. By default the shardings that the examples have bind.
+    `mesh` is JAX's, or else axis sizes or "auto:N" for a new one over the first devices, which is abstract if there
+    are too few. `options` are those of `dtensor_lower.auto_shard`, such as `memory_budget="16GiB"`. By default the
+    shardings that the examples have bind.
     """
     jit_options = {"static_argnums": static_argnums, "donate_argnums": donate_argnums, "keep_unused": True}
-    program = lowered(jax.jit(function, **jit_options), example_args, {})
-    sizes = dict(mesh.shape) if isinstance(mesh, jax.sharding.Mesh) else mesh
-    plan = dtensor_lower.auto_shard(global_module(program.compiler_ir()), mesh=sizes, **options)
+    program = lower_anywhere(jax.jit(function, **jit_options).trace(*example_args))
+    sizes = dict(mesh.shape) if isinstance(mesh, jax.sharding.Mesh | jax.sharding.AbstractMesh) else mesh
+    module = Compiler().global_module(bytecode_of(program.compiler_ir()))
+    plan = dtensor_lower.auto_shard(module, mesh=sizes, **options)
     devices = _automatic_mesh(mesh, plan.mesh)
 
     def shardings(tree: Any, specs: Sequence[Any]) -> Any:
@@ -82,11 +81,11 @@ def auto_shard(
     return Plan(devices, inputs, outputs, *figures, str(plan), jit_options, options)
 
 
-def _automatic_mesh(given: Any, sizes: dict[str, int]) -> jax.sharding.Mesh:
+def _automatic_mesh(given: Any, sizes: dict[str, int]) -> jax.sharding.Mesh | jax.sharding.AbstractMesh:
     """With explicit axes, JAX would ask the function itself for the shardings that the plan is there to choose."""
     types, count = (jax.sharding.AxisType.Auto,) * len(sizes), math.prod(sizes.values())
     if isinstance(given, jax.sharding.Mesh):
         return jax.sharding.Mesh(given.devices, given.axis_names, types)
-    if count > jax.device_count():
-        raise Error(f"the mesh has {count} devices, but JAX has {jax.device_count()}")
+    if isinstance(given, jax.sharding.AbstractMesh) or count > jax.device_count():
+        return jax.sharding.AbstractMesh(tuple(sizes.values()), tuple(sizes), types)
     return jax.make_mesh(tuple(sizes.values()), tuple(sizes), types, devices=jax.devices()[:count])

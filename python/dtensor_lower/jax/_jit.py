@@ -1,52 +1,24 @@
 """`jax.jit` with our partitioner in the place of XLA's.
 
-The function is traced by `jax.jit` itself, and its results pass through one more primitive. JAX lowers that primitive
-last, when `@main` holds the whole global program, and its rule swaps the body for the partitioned one. So caching,
-dispatch, donation and the arrays that go in and out are JAX's own.
+The function is JAX's own jitted one under a marked name, by which the hook knows its programs. So tracing,
+transformations, caching, dispatch, donation and the arrays that go in and out are JAX's own.
 """
 
 from __future__ import annotations
 
-import contextvars
 import functools
 import types
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
 
 import dtensor_lower
 from dtensor_dialect._jaxlib import ir
-from dtensor_dialect.errors import Error
-from dtensor_lower.jax._swap import Rewrite, global_module, swap_body
-from dtensor_passes.spmd.spmd_partition import SpmdPartition
-
-# Set while one of our functions is called or lowered. JAX lowers an enclosing `jax.jit` after that has ended.
-_outermost = contextvars.ContextVar("outermost", default=False)
-
-
-def _refuse_nesting(*_: Any, **__: Any) -> NoReturn:
-    raise Error(
-        "a function from dtensor_lower.jax.jit cannot be called under jax.jit, jax.grad or another transformation; "
-        "apply dtensor_lower.jax.jit last, to the transformed function"
-    )
-
-
-def _lower(ctx: Any, *results: ir.Value, partition: Rewrite) -> Sequence[ir.Value]:
-    if not _outermost.get():
-        _refuse_nesting()
-    return swap_body(ctx.module_context.module, results, partition)
-
-
-_partition = Primitive("dtensor_partition")
-_partition.multiple_results = True
-_partition.def_impl(lambda *results, partition: results)
-_partition.def_abstract_eval(lambda *results, partition: results)
-mlir.register_lowering(_partition, _lower, cacheable=False)
-ad.primitive_jvps[_partition] = batching.fancy_primitive_batchers[_partition] = _refuse_nesting
+from dtensor_dialect.syntax import bytecode_of
+from dtensor_lower.jax import _hook, _internals
+from dtensor_lower.jax._compiler import Compiler
 
 
 class Jitted:
@@ -57,51 +29,50 @@ class Jitted:
         function: Callable[..., Any],
         jit_options: Mapping[str, Any],
         partition_options: Mapping[str, Any],
-        annotate: Rewrite = lambda module: module,
+        solver_options: Mapping[str, Any] | None = None,
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._jit_options = function, jit_options
-        self._partition_options, self._annotate = dict(partition_options), annotate
-        manager = dtensor_lower.PassManager().add(SpmdPartition(**partition_options), "spmd-partition")
-        manager.add("optimize-collectives,lower-collectives{target=stablehlo}")
-
-        def partition(module: ir.Module) -> ir.Module:
-            manager.run(module := annotate(module))
-            return module
+        self._compiler = Compiler(dict(partition_options), solver_options)
 
         @functools.wraps(function, updated=())
-        def partitioned(*args: Any, **kwargs: Any) -> Any:
-            results, tree = jax.tree.flatten(function(*args, **kwargs))
-            if not results:
-                raise Error("the function returns no arrays; dtensor_lower.jax.jit needs at least one")
-            return jax.tree.unflatten(tree, _partition.bind(*results, partition=partition))
+        def marked(*args: Any, **kwargs: Any) -> Any:
+            return function(*args, **kwargs)
 
-        self._partitioned = jax.jit(partitioned, **jit_options)
-        self._whole = jax.jit(function, **{**jit_options, "keep_unused": True})
+        marked.__name__ = getattr(function, "__name__", "function") + _hook.mark_for(self._compiler)
+        self._jitted = jax.jit(marked, **jit_options)
+        self._with_all_arguments = jax.jit(function, **{**jit_options, "keep_unused": True})
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if _outermost.get():  # a part of a larger program, which is partitioned as a whole
-            return self._whole(*args, **kwargs)
-        token = _outermost.set(True)
-        try:
-            return self._partitioned(*args, **kwargs)
-        finally:
-            _outermost.reset(token)
+        return self._jitted(*args, **kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
+    def trace(self, /, *args: Any, **kwargs: Any) -> jax.stages.Traced:
+        """As `jax.jit`'s. What it lowers is the partitioned program."""
+        return _Traced(self._jitted.trace(*args, **kwargs), self._compiler)
+
     def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
-        """As `jax.jit`'s. The lowered program is the partitioned one, with its collectives."""
-        return lowered(self._partitioned, args, kwargs)
+        """As `jax.jit`'s. Its text is that of the partitioned program, with its collectives."""
+        return self.trace(*args, **kwargs).lower()
+
+    def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
+        """As `jax.jit`'s."""
+        return self._jitted.eval_shape(*args, **kwargs)
+
+    def clear_cache(self) -> None:
+        """As `jax.jit`'s."""
+        self._jitted.clear_cache()
 
     def module(self, /, *args: Any, **kwargs: Any) -> ir.Module:
         """The annotated program with global shapes, as the partitioner gets it."""
-        return self._annotate(global_module(lowered(self._whole, args, kwargs).compiler_ir()))
+        lowered = lower_anywhere(self._with_all_arguments.trace(*args, **kwargs))
+        return self._compiler.global_module(bytecode_of(lowered.compiler_ir()))
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Any:
         """The report of `dtensor_lower.explain`: each collective, its cost, its source line and its reason."""
-        return dtensor_lower.explain(self.module(*args, **kwargs), **self._partition_options)
+        return dtensor_lower.explain(self.module(*args, **kwargs), **self._compiler.partition_options)
 
     def verify(self, /, *args: Any, **kwargs: Any) -> Any:
         """Compares the partitioned program with the unsharded one, by `dtensor_lower.verify`.
@@ -110,7 +81,7 @@ class Jitted:
         """
         abstract = any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves((args, kwargs)))
         inputs = None if abstract else self._inputs(args, kwargs)
-        return dtensor_lower.verify(self.module(*args, **kwargs), inputs=inputs, **self._partition_options)
+        return dtensor_lower.verify(self.module(*args, **kwargs), inputs=inputs, **self._compiler.partition_options)
 
     def _inputs(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[np.ndarray]:
         """The arguments of `@main`. Tracing tells them from the static ones, and gives them JAX's types."""
@@ -126,12 +97,45 @@ class Jitted:
         return [np.asarray(x) for x in jax.jit(traced, **static)(*args, **kwargs)]
 
 
-def lowered(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> jax.stages.Lowered:
-    token = _outermost.set(True)
-    try:
-        return function.lower(*args, **kwargs)
-    finally:
-        _outermost.reset(token)
+def lower_anywhere(traced: jax.stages.Traced) -> jax.stages.Lowered:
+    """JAX lowers a program on an `AbstractMesh` only for a platform that is named."""
+    return traced.lower(lowering_platforms=(jax.default_backend(),))
+
+
+def _copy_slots(source: object, target: object) -> None:
+    for name in (name for class_ in type(source).__mro__ for name in getattr(class_, "__slots__", ())):
+        if hasattr(source, name) and not name.startswith("__"):
+            setattr(target, name, getattr(source, name))
+
+
+class _Traced(jax.stages.Traced):
+    def __init__(self, traced: jax.stages.Traced, compiler: Compiler) -> None:
+        _copy_slots(traced, self)
+        self._compiler = compiler
+
+    def lower(self, **options: Any) -> jax.stages.Lowered:
+        return _Lowered(super().lower(**options), self._compiler)
+
+
+class _Lowered(jax.stages.Lowered):
+    """Shows the partitioned program. It compiles as JAX's does, through the hook and the persistent cache."""
+
+    def __init__(self, lowered: jax.stages.Lowered, compiler: Compiler) -> None:
+        _copy_slots(lowered, self)
+        self._compiler = compiler
+
+    @functools.cached_property
+    def _partitioned(self) -> ir.Module:
+        module = super().compiler_ir()
+        if module.operation.attributes["mhlo.num_partitions"].value == 1:
+            return module
+        return self._compiler.partitioned(bytecode_of(module))
+
+    def as_text(self, dialect: str | None = None, *, debug_info: bool = False) -> str:
+        return _internals.as_text(self._partitioned, dialect, debug_info)
+
+    def compiler_ir(self, dialect: str | None = None) -> Any:
+        return _internals.as_compiler_ir(self._partitioned, dialect)
 
 
 def jit(

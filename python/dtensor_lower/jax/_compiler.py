@@ -1,0 +1,71 @@
+"""From the module that JAX has lowered to the one that XLA gets in its place."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import dtensor_lower
+from dtensor_dialect._jaxlib import ir, make_context
+from dtensor_dialect.errors import Error
+from dtensor_dialect.syntax import parse_mlir
+from dtensor_lower.jax._callbacks import Inspection, resolve_callbacks
+from dtensor_lower.jax._calls import pin_calls, restore_calls
+from dtensor_lower.jax._wrap import wrap
+from dtensor_passes.spmd.read.annotations import HLO
+from dtensor_passes.spmd.read.unshard import as_dict
+from dtensor_passes.spmd.spmd_partition import SpmdPartition
+
+
+@dataclass(frozen=True)
+class Compiler:
+    """The passes with their options. JAX's modules come as bytecode, and are never changed."""
+
+    partition_options: Mapping[str, Any] = field(default_factory=dict)
+    solver_options: Mapping[str, Any] | None = None
+    """If given, `dtensor_lower.auto_shard` runs first, with these."""
+
+    def __post_init__(self) -> None:
+        known = [option.name for option in dataclasses.fields(SpmdPartition)]
+        for name in self.partition_options:
+            if name not in known:
+                raise Error(f"there is no partition option {name!r}; expected one of {', '.join(known)}")
+
+    def global_module(self, bytecode: bytes) -> ir.Module:
+        """The annotated program with global shapes, as the partitioner gets it."""
+        return self._read(bytecode)[0]
+
+    def partitioned(self, bytecode: bytes) -> ir.Module:
+        """A module with the signature of JAX's, in which nothing is left to partition."""
+        module, inspections = self._read(bytecode)
+        with module.context, ir.Location.unknown():
+            pinned = pin_calls(module)
+            manager = dtensor_lower.PassManager().add(SpmdPartition(**self.partition_options), "spmd-partition")
+            if pinned:
+                manager.add(lambda module: restore_calls(module, pinned), "restore-calls")
+            manager.add("optimize-collectives,lower-collectives{target=stablehlo}")
+            manager.add(lambda module: wrap(module, inspections), "wrap").run(module)
+        return module
+
+    def _read(self, bytecode: bytes) -> tuple[ir.Module, list[Inspection]]:
+        module = parse_mlir(bytecode, make_context("<jax>"))
+        devices = module.operation.attributes["mhlo.num_partitions"].value
+        if (asked := self.partition_options.get("num_partitions")) not in (None, devices):
+            raise Error(f"num_partitions is {asked}, but JAX runs the program on {devices} devices")
+        with module.context, ir.Location.unknown():
+            if devices > 1 and not any(op.operation.name == "sdy.mesh" for op in module.body):
+                _leave_boundary_open(ir.SymbolTable(module.operation)["main"].operation)
+            inspections = resolve_callbacks(module)
+        if self.solver_options is not None:
+            module = dtensor_lower.auto_shard(module, **self.solver_options).module
+        return module, inspections
+
+
+def _leave_boundary_open(main: ir.Operation) -> None:
+    """With Shardy off, what JAX does not annotate is left to propagation; in a file it would be replicated."""
+    signature, unknown = main.attributes["function_type"].value, {HLO: ir.StringAttr.get("{unknown}")}
+    for key, types in (("arg_attrs", signature.inputs), ("res_attrs", signature.results)):
+        written = [as_dict(attributes) for attributes in main.attributes.get(key) or ()] or [{}] * len(types)
+        main.attributes[key] = ir.ArrayAttr.get([ir.DictAttr.get(unknown | attributes) for attributes in written])

@@ -1,0 +1,183 @@
+"""Stands between JAX and XLA, and hands XLA our partitioner's program in the place of JAX's.
+
+A program is taken if a switch is on, or if it has a function of `dtensor_lower.jax.jit`. Such a function is known by
+a mark at the end of its name, which JAX keeps through every transformation.
+
+JAX looks a program up in its persistent cache before it compiles it. The key is that of JAX's own module and our
+fingerprint, and the passes run only on a miss. A program that goes to XLA instead has the key that it always has.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import functools
+import re
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from dtensor_dialect._jaxlib import ir
+from dtensor_dialect.errors import Diagnostic, Error, diagnostics_to, warn
+from dtensor_dialect.syntax import bytecode_of
+from dtensor_lower.jax import _internals
+from dtensor_lower.jax._agreement import agree
+from dtensor_lower.jax._compiler import Compiler
+from dtensor_lower.jax._fingerprint import digest, fingerprint
+from dtensor_passes.plugins import describe_failure
+
+_MARK = re.compile(r"_dtensor_[0-9a-f]{8}")
+
+
+class Listener(Protocol):
+    """What the hook needs of a switch."""
+
+    fallback: bool
+    _compiler: Compiler
+
+    def _record(self, name: str, bytecode: bytes, compiler: Compiler, reason: str | None) -> None: ...
+
+
+switches: list[Listener] = []
+"""Those that are on. The last one applies, in every thread."""
+_marked: dict[str, Compiler] = {}
+_installing = threading.Lock()
+
+
+def install() -> None:
+    _internals.check_version()
+    with _installing:
+        _internals.install(_internals.Hooks(_compile_or_load, _compile, _cache_key))
+
+
+def mark_for(compiler: Compiler) -> str:
+    """Programs whose name ends in this are compiled by `compiler`."""
+    install()
+    mark = f"_dtensor_{digest(compiler)[:8]}"
+    _marked[mark] = compiler
+    return mark
+
+
+class _Attempt:
+    """One program on its way through our passes."""
+
+    def __init__(self, module: ir.Module, compiler: Compiler, processes: frozenset[int]) -> None:
+        self.module, self.compiler, self.processes = module, compiler, processes
+        self.bytecode = bytecode_of(module)
+        self.is_agreed = len(processes) == 1
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return fingerprint(self.compiler)
+
+    @functools.cached_property
+    def partitioned(self) -> ir.Module:
+        diagnostics: list[Diagnostic] = []
+        try:
+            with diagnostics_to(diagnostics.append):
+                module = self.compiler.partitioned(self.bytecode)
+        except Exception as error:
+            raise _Refusal(error) from None
+        self.agree(None)
+        for severity, message, location in diagnostics:  # They say nothing of a program that goes to XLA.
+            if severity == "warning":
+                warn(location, message)
+        return module
+
+    def agree(self, refusal: str | None) -> None:
+        """Comes before XLA compiles, which on several hosts may wait for the others."""
+        if not self.is_agreed:
+            self.is_agreed = True
+            reason = agree(self.module, self.processes, self.fingerprint, refusal)
+            if reason is not None and refusal is None:
+                raise _Refusal(Error(reason))
+
+
+class _Refusal(Exception):
+    def __init__(self, cause: Exception) -> None:
+        super().__init__(cause)
+        self.cause = cause
+
+    @property
+    def reason(self) -> str:
+        place = self.cause.location if isinstance(self.cause, Error) else None
+        return f"{place}: {describe_failure(self.cause)}" if place else describe_failure(self.cause)
+
+
+_attempt = contextvars.ContextVar[_Attempt | None]("attempt", default=None)
+
+
+def _compile_or_load(module: ir.Module, devices: Sequence[Any], by_jax: Callable[[], Any]) -> Any:
+    switch = next(reversed(switches), None)
+    name = module.operation.attributes["sym_name"].value
+    partitions = module.operation.attributes.get("mhlo.num_partitions")
+    own = _marked_compiler(name)
+    compiler = own or (switch._compiler if switch else _nested_compiler(module))
+    if compiler is None or partitions is None or partitions.value == 1:
+        return _during(None, by_jax)
+
+    name, attempt = _MARK.sub("", name), _Attempt(module, compiler, frozenset(d.process_index for d in devices))
+    try:
+        executable = _ours(attempt, by_jax)
+    except _Refusal as refusal:
+        cause, reason = refusal.cause, refusal.reason
+    else:
+        if switch:
+            switch._record(name, attempt.bytecode, compiler, None)
+        return executable
+
+    attempt.agree(reason)
+    if switch:
+        switch._record(name, attempt.bytecode, compiler, reason)
+    if own or not switch or not switch.fallback:
+        raise cause
+    warnings.warn(f"dtensor-lower leaves {name} to XLA's partitioner: {reason}", stacklevel=2)
+    return _during(None, by_jax)
+
+
+def _ours(attempt: _Attempt, by_jax: Callable[[], Any]) -> Any:
+    import jax
+
+    if len(attempt.processes) > 1 and jax.config.jax_share_binary_between_hosts:
+        _ = attempt.partitioned  # All but one process only wait for the executable, so they must agree before that.
+    executable = _during(attempt, by_jax)
+    attempt.agree(None)  # after a hit in the cache
+    return executable
+
+
+def _during(attempt: _Attempt | None, by_jax: Callable[[], Any]) -> Any:
+    token = _attempt.set(attempt)
+    try:
+        return by_jax()
+    finally:
+        _attempt.reset(token)
+
+
+def _compile(module: ir.Module, by_xla: Callable[[ir.Module], Any]) -> Any:
+    attempt = _attempt.get()
+    if attempt is None or module is not attempt.module:
+        return by_xla(module)
+    partitioned = attempt.partitioned
+    try:
+        return by_xla(partitioned)
+    except RuntimeError as error:
+        if len(attempt.processes) > 1:  # The others may be running ours by now.
+            raise
+        raise _Refusal(error) from None
+
+
+def _cache_key() -> str:
+    attempt = _attempt.get()
+    return attempt.fingerprint if attempt else ""
+
+
+def _marked_compiler(name: str) -> Compiler | None:
+    mark = _MARK.search(name)
+    return _marked.get(mark[0]) if mark else None
+
+
+def _nested_compiler(module: ir.Module) -> Compiler | None:
+    """A program that calls one of our functions is partitioned as a whole, with that function's options."""
+    names = (op.attributes["sym_name"].value for op in module.body if "sym_name" in op.attributes)
+    found = next(filter(None, map(_marked_compiler, names)), None) if _marked else None
+    return found and Compiler(found.partition_options)
