@@ -27,8 +27,10 @@ def transfers(sharding=""):
     host = "channel_handle = #stablehlo.channel_handle<handle = {}, type = {}>, is_host_transfer = true"
     return f"""func.func @main(%a: tensor<8xf32> {{mhlo.sharding = "{{devices=[4]<=[4]}}"}}) -> tensor<8xf32> {{
         %t = stablehlo.create_token : !stablehlo.token
-        %s = "stablehlo.send"(%a, %t) {{{host.format(1, 2)}{sharding}}} : (tensor<8xf32>, !stablehlo.token) -> !stablehlo.token
-        %r:2 = "stablehlo.recv"(%s) {{{host.format(2, 3)}{sharding}}} : (!stablehlo.token) -> (tensor<8xf32>, !stablehlo.token)
+        %s = "stablehlo.send"(%a, %t) {{{host.format(1, 2)}{sharding}}}
+          : (tensor<8xf32>, !stablehlo.token) -> !stablehlo.token
+        %r:2 = "stablehlo.recv"(%s) {{{host.format(2, 3)}{sharding}}}
+          : (!stablehlo.token) -> (tensor<8xf32>, !stablehlo.token)
         return %r#0 : tensor<8xf32> }}"""
 
 

@@ -279,10 +279,8 @@ def test_metadata_and_layouts_reach_xla():
             return with_layout_constraint(a @ b, Layout((1, 0)))
 
     lowered = jit(f, out_shardings=Format(Layout((1, 0)), on("x"))).lower(A, B)
-    assert (
-        re.search(r'dot_general.*my_key = "my_value"', lowered.as_text())
+    assert re.search(r'dot_general.*my_key = "my_value"', lowered.as_text())
     assert "@LayoutConstraint" in lowered.as_text()
-    )
     assert "my_layer/dot_general" in lowered.compile().as_text()
     assert lowered.compile()(A, B).format.layout.major_to_minor == (1, 0)
 
