@@ -150,10 +150,10 @@ def _with_copies(lines: list[str]) -> Iterator[str]:
             yield line
             continue
         root, name, shape, _ = folded.groups("")
-        tokens, leaves = _SHAPE_TOKEN.findall(shape), hlo_sharding.leaves(sharding[1])
+        tokens, leaves = _SHAPE_TOKEN.findall(shape), hlo_sharding.split_tuple(sharding[1])
         value = f"%{name}.annotated"
         yield f"  {value} = {line.split(' = ', 1)[1]}"
-        texts = itertools.cycle(map(hlo_sharding.leaf_text, leaves or ["replicated"]))
+        texts = itertools.cycle(leaves or ["{replicated}"])
         yield from _restate(tokens[::-1], value, f"{root}%{name}", texts, serial)
 
 

@@ -19,7 +19,8 @@ from .quoting import STRING
 from .sharding import Sharding
 
 _NOISE = re.compile(rf"/\*(?s:.*?)(?:\*/|\Z)|{STRING}")
-_REMARKS = re.compile(r"metadata\s*=\s*\{(?:[^{}]++|\{[^{}]*+\})*+\}|shard_(?:as|like)\s+\d+")
+_METADATA = re.compile(r"metadata\s*=\s*\{(?:[^{}]++|\{[^{}]*+\})*+\}")
+_GROUP = re.compile(r"shard_(?:as|like)(\d{1,18})")
 _SUBGROUPS = re.compile(r"last_tile_dims\s*=\s*\{([^{}]*)\}")
 _LEAF = re.compile(r"\{([^{}]*)\}")
 _LIST = r"-?\d{1,18}(?:,-?\d{1,18})*+"
@@ -35,19 +36,39 @@ _MAXIMAL = re.compile(r"maximaldevice=(-?\d{1,18})")
 @functools.lru_cache(4096)
 def leaves(text: str) -> tuple[str, ...]:
     """The shardings of a possibly nested tuple sharding, in order and in a normal form for `parse`."""
-    plain = _SUBGROUPS.sub(r"<\1>", _REMARKS.sub("", _NOISE.sub("", text).lower()))
+    return tuple(_GROUP.sub("", leaf) for leaf in _leaves_with_groups(text))
+
+
+def split_tuple(text: str) -> list[str]:
+    """The shardings of a possibly nested tuple sharding, in order and as XLA's parser wants them."""
+    return [_leaf_text(leaf) for leaf in _leaves_with_groups(text)]
+
+
+def group_of(text: str) -> int | None:
+    """The number after `shard_as` or `shard_like`. Tensors with the same number are to be sharded alike."""
+    found = _GROUP.search("".join(_leaves_with_groups(text)))
+    return int(found[1]) if found else None
+
+
+def is_unknown(text: str) -> bool:
+    """Whether the sharding of a tensor is left to propagation."""
+    return leaves(text) == ("unknown",)
+
+
+def _leaves_with_groups(text: str) -> list[str]:
+    plain = _SUBGROUPS.sub(r"<\1>", _METADATA.sub("", _NOISE.sub("", text).lower()))
     if re.search(r"\d\s+\d", plain):
         raise ValueError(f"sharding {_short(text)} lacks a comma between two numbers")
     plain = "".join(plain.split())
     skeleton = _LEAF.sub("", plain)
     if not plain.startswith("{") or skeleton.strip("{},") or skeleton.count("{") != skeleton.count("}"):
         raise ValueError(f"cannot read sharding {_short(text)}; expected a form such as {{devices=[2,1]0,1}}")
-    return tuple(leaf for leaf in _LEAF.findall(plain) if leaf)
+    return [leaf for leaf in _LEAF.findall(plain) if leaf]
 
 
-def leaf_text(leaf: str) -> str:
-    """One of `leaves`, as XLA's parser wants it."""
+def _leaf_text(leaf: str) -> str:
     leaf = re.sub(r"<([a-z,]*)>", r"last_tile_dims={\1}", leaf).replace("]t(", "]T(")
+    leaf = re.sub(r"shard_as|shard_like", r" \g<0> ", leaf)
     return "{" + leaf.replace("last_", " last_").replace("maximal", "maximal ") + "}"
 
 

@@ -11,13 +11,13 @@ from dtensor_dialect.limits import MAX_INLINED_OPS, MAX_REGION_DEPTH
 _CALLEES = {"func.call": "callee", "stablehlo.composite": "decomposition"}
 
 
-def check_calls(ops: list[ir.Operation]) -> None:
-    """`ops` are `all_ops` of a module, so each function comes after its own ops."""
+def check_calls(ops: list[ir.Operation], names: list[str]) -> None:
+    """`ops` are `all_ops` of a module, so each function comes after its own ops. `names` are their names."""
     sizes: dict[str, int] = {}
     calls: dict[str, list[tuple[str, ir.Operation]]] = {}
     start, found = 0, []
-    for index, op in enumerate(ops):
-        if (name := op.name) in _CALLEES:
+    for index, (op, name) in enumerate(zip(ops, names)):
+        if name in _CALLEES:
             found.append((op.attributes[_CALLEES[name]].value, op))
         elif name == "func.func":
             function = op.attributes["sym_name"].value

@@ -7,9 +7,9 @@ import re
 
 from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.errors import op_error
-from dtensor_dialect.walk import all_ops
+from dtensor_dialect.walk import all_ops, ancestors
 
-from .annotations import HLO, SDY
+from .rewriting import replace
 
 # !x is the operand's type, !f that of one value per feature, and !s a scalar. `sum` and `wide` go between them.
 _BATCH_NORM = {
@@ -62,19 +62,15 @@ _PARTS = {
 DECOMPOSED = {"stablehlo.composite", *_BATCH_NORM}
 
 
-def decompose(op: ir.Operation, module: ir.Operation) -> ir.Operation:
-    """Replaces the op with a call, which is returned."""
-    attributes = {name: op.attributes[name] for name in (HLO, SDY) if name in op.attributes}
-    attributes["callee"] = op.attributes["decomposition"] if op.name not in _BATCH_NORM else _batch_norm(op, module)
-    types, ip = [result.type for result in op.results], ir.InsertionPoint(op)
-    call = ir.Operation.create("func.call", types, list(op.operands), attributes, loc=op.location, ip=ip)
-    for old, new in zip(op.results, call.results):
-        old.replace_all_uses_with(new)
-    op.erase()
-    return call.operation
+def decompose(op: ir.Operation) -> None:
+    """Replaces the op with a call."""
+    callee = _batch_norm(op) if op.name in _BATCH_NORM else op.attributes["decomposition"]
+    types, ip = list(op.results.types), ir.InsertionPoint(op)
+    call = ir.Operation.create("func.call", types, list(op.operands), {"callee": callee}, loc=op.location, ip=ip)
+    replace(op, call.results)
 
 
-def _batch_norm(op: ir.Operation, module: ir.Operation) -> ir.Attribute:
+def _batch_norm(op: ir.Operation) -> ir.Attribute:
     """Adds a function that computes the op, and gives its name."""
     x, per_feature, dim = op.operands[0].type, op.operands[1].type, op.attributes["feature_index"].value
     if not x.has_static_shape or not isinstance(x.element_type, ir.FloatType):
@@ -96,6 +92,7 @@ def _batch_norm(op: ir.Operation, module: ir.Operation) -> ir.Attribute:
     function = ir.Operation.parse(f"{aliases}func.func private @batch_norm{text}}}").operation
     for inner in all_ops(function):
         inner.location = op.location
+    *_, module = ancestors(op)
     name = f"dtensor.batch_norm.{len(module.regions[0].blocks[0].operations)}"
     function.attributes["sym_name"] = ir.StringAttr.get(name)
     module.regions[0].blocks[0].append(function)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-import re
+from collections import defaultdict
 from dataclasses import dataclass
 
+from dtensor_dialect import hlo_sharding
 from dtensor_dialect._jaxlib import ir, native_pipeline, run_native
-from dtensor_dialect.errors import op_error
+from dtensor_dialect.errors import Error, op_error
 from dtensor_dialect.replica_groups import GROUPED, tabulate_replica_groups
 from dtensor_dialect.sharding import Shape
 from dtensor_dialect.walk import all_ops
@@ -16,11 +17,15 @@ from ...planners.factors import Factors, FactorTable, factors_text
 from ..rules import has_rule
 from .annotations import HLO, SDY, WRITTEN, Annotations
 from .call_limits import check_calls
-from .decompose import DECOMPOSED, decompose
+from .normalize import is_rewritten, normalize
+from .shard_groups import add_sharding_groups
 from .shardy_rules import attach_registered_rule
 from .unshard import as_dict
 
 BROADCAST = "broadcast_dimensions"
+_PROPAGATION = "sdy-user-priority-propagate"
+_FIRST_OF_EXPORT = "sdy-sharding-constraint-to-reshard"
+_LATER_IN_EXPORT = ("sdy-update-non-divisible", "sdy-close-shardings", "sdy-insert-explicit-reshards")
 
 
 @dataclass(frozen=True)
@@ -32,56 +37,69 @@ class Prepared:
 
 def prepare(original: ir.Module, devices: int | None, propagate: bool = True) -> Prepared:
     module = original.operation.clone(ip=False)
-    texts: dict[str, ir.Operation] = {}
-    custom_calls: list[ir.Operation] = []
-    kept_chlo: list[ir.Operation] = []
-    broadcasts: list[ir.Operation] = []
-    by_shardy = needs_legalizing = False
-    check_calls(ops := all_ops(module))
-    for op in ops:
-        name, attributes = op.name, op.attributes
-        if name in DECOMPOSED:
-            op = decompose(op, module)
-            attributes = op.attributes
-        if (text := attributes.get(HLO)) is not None:
-            texts[_text(op, text)] = op
-        if SDY in attributes or name == "sdy.reshard":
-            attributes[WRITTEN] = ir.UnitAttr.get()
-            by_shardy = True
-        if "xla_shape" in attributes:
-            del attributes["xla_shape"]
-        if name == "stablehlo.custom_call":
-            custom_calls.append(op)
-        elif name == "stablehlo.broadcast_in_dim" and SDY not in attributes and HLO not in attributes:
-            broadcasts.append(op)
-        elif name in GROUPED:
+    ops = all_ops(module)
+    names = [op.name for op in ops]
+    check_calls(ops, names)
+    if any(map(is_rewritten, set(names))):
+        normalize(module)
+        ops = all_ops(module)
+        names = [op.name for op in ops]
+    by_name: dict[str, list[ir.Operation]] = defaultdict(list)
+    for op, name in zip(ops, names):
+        by_name[name].append(op)
+    texts, by_shardy = _mark_annotations(ops, by_name)
+    for name in GROUPED:
+        for op in by_name[name]:
             tabulate_replica_groups(op, module)
-        if name.startswith("stablehlo."):
-            continue
-        if name == "func.func":
-            by_shardy |= _scan_signature(op, texts)
-        elif name.startswith("dtensor."):
-            raise op_error(op, "belongs in a per-device program; this module is partitioned already")
-        by_shardy |= name.startswith("sdy.")
-        needs_legalizing |= name.startswith("chlo.") and not has_rule(name)
-        if name.startswith("chlo.") and has_rule(name):
-            kept_chlo.append(op)
-    for op in custom_calls if by_shardy else ():
-        attach_registered_rule(op)
-    for op in kept_chlo if by_shardy else ():
-        _attach_chlo_rule(op)
-    for op in broadcasts if by_shardy and propagate else ():
-        _disguise_as_reshape(op)
-    if needs_legalizing:
-        run_native(module, "func.func(chlo-legalize-to-stablehlo,shape-legalize-to-stablehlo),canonicalize")
     if by_shardy:
+        _attach_rules(by_name)
+        for op in by_name["stablehlo.broadcast_in_dim"] if propagate else ():
+            _disguise_as_reshape(op)
         run_native(module, "sdy-lift-inlined-meshes", verify=False)
     # Lifting names the inline meshes, but also drops duplicates to which the marks still refer.
     symbols = (view.operation for source in (original.operation, module) for view in source.regions[0].blocks[0])
     annotations = Annotations(module, [op for op in symbols if op.name == "sdy.mesh"], texts, devices)
     if by_shardy and propagate:
-        run_native(module, _shardy_propagation(module.context), verify=False)
+        run_native(module, _shardy_propagation(module), verify=False)
+    elif propagate and any(hlo_sharding.group_of(text) is not None for text in texts):
+        add_sharding_groups(module)
     return Prepared(module, annotations, by_shardy)
+
+
+def _mark_annotations(
+    ops: list[ir.Operation], by_name: dict[str, list[ir.Operation]]
+) -> tuple[dict[str, ir.Operation], bool]:
+    """Marks Shardy's annotations as the user's. Gives XLA's, each with an op that has it, and whether Shardy is used."""
+    for name, named in by_name.items():
+        if name.startswith("dtensor."):
+            raise op_error(named[0], "belongs in a per-device program; this module is partitioned already")
+    texts: dict[str, ir.Operation] = {}
+    by_shardy = any(name.startswith("sdy.") for name in by_name)
+    for op in ops:
+        if not len(attributes := op.attributes):  # as with most ops
+            continue
+        if HLO in attributes:
+            texts[_text(op, attributes[HLO])] = op
+        if SDY in attributes:
+            attributes[WRITTEN] = ir.UnitAttr.get()
+            by_shardy = True
+        if "xla_shape" in attributes:
+            del attributes["xla_shape"]
+    for op in by_name["sdy.reshard"]:
+        op.attributes[WRITTEN] = ir.UnitAttr.get()
+    for function in by_name["func.func"]:
+        by_shardy |= _scan_signature(function, texts)
+    return texts, by_shardy
+
+
+def _attach_rules(by_name: dict[str, list[ir.Operation]]) -> None:
+    """Tells Shardy's propagation of the ops that it has no rules for."""
+    for op in by_name["stablehlo.custom_call"]:
+        attach_registered_rule(op)
+    for name, named in by_name.items():
+        if name.startswith(("chlo.", "mhlo.")) and (has_rule(name) or name == "mhlo.copy"):
+            for op in named:
+                _attach_elementwise_rule(op)
 
 
 def _disguise_as_reshape(op: ir.Operation) -> None:
@@ -89,7 +107,8 @@ def _disguise_as_reshape(op: ir.Operation) -> None:
 
     Inside XLA it sees a reshape there. This one keeps the broadcast's attribute, and is read as the broadcast.
     """
-    if not len(dims := op.attributes[BROADCAST]):
+    attributes = op.attributes
+    if not len(dims := attributes[BROADCAST]) or SDY in attributes or HLO in attributes:
         return
     x, y = op.operands[0], op.results[0]
     if math.prod(x.type.shape) == math.prod(y.type.shape) and x.type.has_static_shape and [*dims] == sorted(dims):
@@ -107,13 +126,13 @@ def is_disguised_broadcast(reshape: ir.Operation, old: Shape, new: Shape) -> boo
     return old == tuple(n for d, n in enumerate(new) if d in kept)
 
 
-def _attach_chlo_rule(op: ir.Operation) -> None:
-    """Shardy has no rules for CHLO. Those ops that are kept are elementwise, but for the last dimension of `top_k`."""
+def _attach_elementwise_rule(op: ir.Operation) -> None:
+    """The ops of CHLO and MHLO that are kept are elementwise, but for the last dimension of `top_k`."""
     types = [x.type for x in (*op.operands, *op.results)]
     if all(isinstance(type_, ir.RankedTensorType) and type_.has_static_shape for type_ in types):
         shapes = [tuple(type_.shape) for type_ in types]
         table = FactorTable(*shapes)
-        for d, size in enumerate(shapes[0][:-1] if op.name == "chlo.top_k" else shapes[0]):
+        for d, size in enumerate(shapes[0][:-1] if op.name in ("chlo.top_k", "mhlo.topk") else shapes[0]):
             table.add(size, *((t, d) for t in range(len(shapes))))
         text = factors_text(Factors(*table.split(len(op.operands))), shapes)
         op.attributes["sdy.sharding_rule"] = ir.Attribute.parse(f"#sdy.op_sharding_rule<{text}>")
@@ -144,8 +163,11 @@ def _scan_signature(function: ir.Operation, texts: dict[str, ir.Operation]) -> b
     return found
 
 
-def _shardy_propagation(context: ir.Context) -> str:
+def _shardy_propagation(module: ir.Operation) -> str:
     """Shardy's pipeline up to where its export begins, which would drop uneven shardings and insert reshards."""
-    whole = str(native_pipeline("sdy-propagation-pipeline", context))
-    first_half = re.sub(r",sdy-save-module\b", "", whole.partition(",func.func(sdy-sharding-constraint-to-reshard")[0])
-    return f"{first_half},func.func(sdy-drop-sharding-rules))"
+    whole = str(native_pipeline("sdy-propagation-pipeline", module.context))
+    kept, found, _ = whole.replace(",sdy-save-module", "").partition(f",func.func({_FIRST_OF_EXPORT}")
+    if not found or _PROPAGATION not in kept or any(name in kept for name in _LATER_IN_EXPORT):
+        advice = "install a jaxlib that dtensor-lower supports"
+        raise Error(f"Shardy's pipeline is not the one that is known here; {advice}", module.location)
+    return f"{kept},func.func(sdy-drop-sharding-rules))"

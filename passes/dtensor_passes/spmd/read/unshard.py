@@ -5,11 +5,14 @@ from __future__ import annotations
 import re
 
 from dtensor_dialect._jaxlib import ir
-from dtensor_dialect.walk import all_ops
+from dtensor_dialect.walk import all_ops, ops_named
 
 from .annotations import BUDGETED, HLO, SDY, WRITTEN
+from .shardy_ops import COLLECTIVES, SHARDY_REWRITES
 
 _OF_MODULE = (BUDGETED, "mhlo.num_partitions", "mhlo.spmd_output_sharding", "mhlo.spmd_parameters_shardings")
+_CONSTRAINTS = {"sdy.sharding_constraint", "sdy.reshard", "sdy.propagation_barrier", "mhlo.copy", *COLLECTIVES}
+_CONSTRAINTS |= {"sdy.replicated_to_unreduced", "sdy.sharded_to_unreduced"}
 
 
 def strip_annotations(op: ir.Operation) -> None:
@@ -33,9 +36,7 @@ def as_dict(attributes: ir.DictAttr) -> dict[str, ir.Attribute]:
 def is_constraint(op: ir.Operation) -> bool:
     if op.name == "stablehlo.custom_call":
         return bool(op.attributes["call_target_name"].value == "Sharding")
-    return op.name in ("sdy.sharding_constraint", "sdy.reshard", "sdy.propagation_barrier", "mhlo.copy") or (
-        op.name.startswith("sdy.") and op.name.endswith("_to_unreduced")
-    )
+    return op.name in _CONSTRAINTS
 
 
 def plain_constant(op: ir.Operation, ip: ir.InsertionPoint) -> ir.Value:
@@ -54,6 +55,8 @@ def plain_constant(op: ir.Operation, ip: ir.InsertionPoint) -> ir.Value:
 
 def unshard(root: ir.Operation) -> None:
     """Removes all annotations from `root` and the ops under it. It must have no manual regions."""
+    for op in ops_named(root, SHARDY_REWRITES):
+        SHARDY_REWRITES[op.name](op)
     for op in all_ops(root):
         if is_constraint(op) or op.name == "sdy.constant":
             same = op.operands[0] if len(op.operands) else plain_constant(op, ir.InsertionPoint(op))
