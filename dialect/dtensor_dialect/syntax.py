@@ -24,7 +24,11 @@ def parse_mlir(source: str | bytes, context: ir.Context) -> ir.Module:
     try:
         return ir.Module.parse(_with_generic_returns(source) if isinstance(source, str) else source, context)
     except ir.MLIRError as error:
-        raise native_error(error) from None
+        found = native_error(error)
+    if "!quant." in found.message:
+        advice = "quantised types are not supported, so run stablehlo-legalize-quant-to-math first"
+        raise Error(f"{found.message}; {advice}", found.location)
+    raise found
 
 
 def _parse_portable(artifact: bytes, version: str, context: ir.Context) -> ir.Module:

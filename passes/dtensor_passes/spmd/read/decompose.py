@@ -9,6 +9,7 @@ from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.errors import op_error
 from dtensor_dialect.walk import all_ops, ancestors
 
+from .annotations import HLO, SDY
 from .rewriting import replace
 
 # !x is the operand's type, !f that of one value per feature, and !s a scalar. `sum` and `wide` go between them.
@@ -63,10 +64,11 @@ DECOMPOSED = {"stablehlo.composite", *_BATCH_NORM}
 
 
 def decompose(op: ir.Operation) -> None:
-    """Replaces the op with a call."""
-    callee = _batch_norm(op) if op.name in _BATCH_NORM else op.attributes["decomposition"]
+    """Replaces the op with a call, which keeps its annotation."""
+    attributes = {name: op.attributes[name] for name in (HLO, SDY) if name in op.attributes}
+    attributes["callee"] = _batch_norm(op) if op.name in _BATCH_NORM else op.attributes["decomposition"]
     types, ip = list(op.results.types), ir.InsertionPoint(op)
-    call = ir.Operation.create("func.call", types, list(op.operands), {"callee": callee}, loc=op.location, ip=ip)
+    call = ir.Operation.create("func.call", types, list(op.operands), attributes, loc=op.location, ip=ip)
     replace(op, call.results)
 
 

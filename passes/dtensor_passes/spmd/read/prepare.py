@@ -69,7 +69,7 @@ def prepare(original: ir.Module, devices: int | None, propagate: bool = True) ->
 def _mark_annotations(
     ops: list[ir.Operation], by_name: dict[str, list[ir.Operation]]
 ) -> tuple[dict[str, ir.Operation], bool]:
-    """Marks Shardy's annotations as the user's. Gives XLA's, each with an op that has it, and whether Shardy is used."""
+    """Marks Shardy's annotations as the user's. Gives XLA's, each with an op, and whether this is Shardy input."""
     for name, named in by_name.items():
         if name.startswith("dtensor."):
             raise op_error(named[0], "belongs in a per-device program; this module is partitioned already")

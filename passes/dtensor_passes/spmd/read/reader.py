@@ -15,6 +15,7 @@ from dtensor_dialect.sharding import Sharding
 
 from ..graph import COPY, Node, Region, Tensor, Value
 from ..rules import RuleBook
+from ..rules.elementwise import aligned
 from .annotations import HLO, SDY, WRITTEN, Annotation, unspecified_dims
 from .borders import ENTER, LEAVE, border
 from .combiners import read_combiners
@@ -47,6 +48,7 @@ class Reader:
         self._attributes: dict[ir.Attribute, Any] = {}
         self._combiners: dict[ir.Operation, tuple[str | None, ...]] = {}
         self._depth = 0
+        self._groups: dict[int, Value] = {}
         self._special = {
             "func.call": self._call,
             "stablehlo.while": self._control,
@@ -59,10 +61,9 @@ class Reader:
             "stablehlo.outfeed": self._outfeed,
             "stablehlo.custom_call": self._custom_call,
             "sdy.manual_computation": self._manual_computation,
-            "sdy.named_computation": self._named_computation,
             "sdy.replicated_to_unreduced": self._constraint,
             "sdy.sharded_to_unreduced": self._constraint,
-            "sdy.sharding_group": lambda op, operands, scope: [],
+            "sdy.sharding_group": self._sharding_group,
             **dict.fromkeys(
                 ("sdy.sharding_constraint", "sdy.reshard", "sdy.propagation_barrier", "mhlo.copy"), self._constraint
             ),
@@ -271,9 +272,14 @@ class Reader:
         returned = self._inlined(op, block, dict(zip(block.arguments, declared(operands, "arg_attrs"))))
         return self._constrained(op, list(declared(returned, "res_attrs")), self._written(op.attributes))
 
-    def _named_computation(self, op: ir.Operation, operands: list[Tree], scope: Scope) -> list[Tree]:
-        block = op.regions[0].blocks[0]
-        return self._inlined(op, block, dict(zip(block.arguments, operands)))
+    def _sharding_group(self, op: ir.Operation, operands: list[Tree], scope: Scope) -> list[Tree]:
+        """Ties the value to the first of its group, by a node that only propagation sees."""
+        first = self._groups.setdefault(op.attributes["group_id"].value, operands[0])
+        if not self.by_shardy and first is not operands[0] and first.shape == operands[0].shape:
+            node = Node(op.name, op, [first, operands[0]])
+            node.rules = (aligned(first.shape, 2, 0),)
+            self.nodes.append(node)
+        return []
 
     def _inlined(self, call: ir.Operation, block: ir.Block, scope: Scope) -> list[Tree]:
         first, site = len(self.nodes), (call.location,)

@@ -48,14 +48,8 @@ def _annotated(op: ir.Operation) -> Iterator[tuple[ir.Value, str]]:
 def _join(value: ir.Value, group: int, is_open: bool) -> None:
     owner = value.owner
     anchor = (owner.operations[0] if isinstance(owner, ir.Block) else owner).operation
-    member = ir.Operation.create(
-        "sdy.sharding_group",
-        [],
-        [value],
-        {"group_id": int_attr(group)},
-        loc=anchor.location,
-        ip=ir.InsertionPoint(anchor),
-    )
+    with anchor.location, ir.InsertionPoint(anchor):
+        member = ir.Operation.create("sdy.sharding_group", [], [value], {"group_id": int_attr(group)})
     if not isinstance(owner, ir.Block):
         member.move_after(anchor)
     if is_open:
