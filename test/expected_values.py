@@ -23,9 +23,11 @@ def boundary(module, key):
 
 
 def assert_computes(source, inputs, expected):
+    """The results must be split evenly."""
     module = per_device(source)
     dtensor_lower.PassManager.parse("lower-collectives{target=stablehlo}").run(module)
     columns = [shards.split(x, sharding) for x, sharding in zip(inputs, boundary(module, "arg_attrs"), strict=True)]
     (got,) = jobs.run_all([jobs.Job(bytecode_of(module), [list(row) for row in zip(*columns)])])
     for index, (want, sharding) in enumerate(zip(expected, boundary(module, "res_attrs"), strict=True)):
-        assert shards.first_mismatch([row[index] for row in got], sharding, np.asarray(want)) is None
+        for row, box in zip(got, sharding.boxes(want.shape), strict=True):
+            np.testing.assert_allclose(row[index], np.asarray(want)[box], rtol=1e-4, atol=1e-5)

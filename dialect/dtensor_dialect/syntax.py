@@ -24,11 +24,19 @@ def parse_mlir(source: str | bytes, context: ir.Context) -> ir.Module:
     try:
         return ir.Module.parse(_with_generic_returns(source) if isinstance(source, str) else source, context)
     except ir.MLIRError as error:
-        found = native_error(error)
-    if "!quant." in found.message:
-        advice = "quantised types are not supported, so run stablehlo-legalize-quant-to-math first"
-        raise Error(f"{found.message}; {advice}", found.location)
-    raise found
+        raise _with_advice(native_error(error)) from None
+
+
+def _with_advice(error: Error) -> Error:
+    """Adds what to do, if the parser stopped at a dialect that jaxlib does not load."""
+    if "`tf_executor'" in error.message:
+        advice = "run TensorFlow's pass tf-executor-to-functional-conversion first"
+        advice += ", or print with --mlir-print-op-generic"
+        return Error(f"cannot read a tf_executor graph in its custom syntax; {advice}", error.location)
+    if "!quant." in error.message:
+        advice = "quantised types are not supported, so run StableHLO's pass stablehlo-legalize-quant-to-math first"
+        return Error(f"{error.message}; {advice}", error.location)
+    return error
 
 
 def _parse_portable(artifact: bytes, version: str, context: ir.Context) -> ir.Module:

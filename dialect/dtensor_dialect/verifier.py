@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dtensor_dialect import tf_spelling
 from dtensor_dialect._jaxlib import ir, native_error
-from dtensor_dialect.errors import Error, op_error, try_each
+from dtensor_dialect.errors import op_error, try_each
 from dtensor_dialect.reader import KINDS, RESHARDS, CollectiveReader
 from dtensor_dialect.walk import all_ops, ops_named
 
@@ -56,14 +56,6 @@ def refuse_tensorflow_ops(module: ir.Module) -> None:
             "is in TensorFlow's dialect, but only StableHLO and HLO can be partitioned. A DTensor dump is partitioned "
             "already: use --lower-collectives. For a TensorFlow function, use dtensor_lower.tensorflow.function",
         )
-
-
-def with_executor_advice(error: Error) -> Error:
-    """Adds what to do, if the parser stopped at TensorFlow's custom syntax for a graph."""
-    if "`tf_executor'" not in error.message:
-        return error
-    advice = "run TensorFlow's pass tf-executor-to-functional-conversion first, or print with --mlir-print-op-generic"
-    return Error(f"cannot read a tf_executor graph in its custom syntax; {advice}", error.location)
 
 
 def _check_dominance(ops: list[ir.Operation]) -> None:

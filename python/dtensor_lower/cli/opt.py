@@ -18,7 +18,6 @@ from dtensor_dialect._jaxlib import make_context
 from dtensor_dialect.errors import Diagnostic, Error, diagnostics_to
 from dtensor_dialect.quoting import excerpt
 from dtensor_dialect.syntax import print_mlir
-from dtensor_dialect.verifier import with_executor_advice
 from dtensor_lower._parse import BYTECODE_MAGIC, decode, parse
 from dtensor_lower._pass_manager import PassManager
 from dtensor_lower.cli.command import Flags, read_input, run_command, write_output
@@ -141,10 +140,7 @@ def _printing_flags(flags: argparse.Namespace, manager: PassManager) -> dict[str
 
 def _compile(source: str | bytes, filename: str, manager: PassManager, flags: argparse.Namespace) -> bytes:
     start = time.perf_counter()
-    try:
-        module = parse(source, filename)
-    except Error as error:
-        raise with_executor_advice(error) from None
+    module = parse(source, filename)
     timings = [("Parser", time.perf_counter() - start)]
     manager.run(module, lambda name, seconds: timings.append((name, seconds)))
     output, printing = io.BytesIO(), time.perf_counter()

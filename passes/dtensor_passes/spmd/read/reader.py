@@ -112,6 +112,8 @@ class Reader:
                 value.bind(found.sharding)
             is_unknown = name == HLO and not found and not self.by_shardy
             value.open = None if is_unknown else frozenset()
+            if is_unknown:  # Propagation passes over what can be rebuilt, but a result needs one sharding.
+                value.depth = 0
 
     def _closed(self, value: Value, written: Annotation, propagated: ir.Attribute) -> Sharding:
         """A boundary's sharding, with the axes that propagation has added to its open dimensions."""
