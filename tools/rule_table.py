@@ -10,7 +10,7 @@ from dtensor_passes.spmd.rules.book import FAMILIES
 
 _PAGE = Path(__file__).parents[1] / "docs/ops.md"
 _START, _END = "<!-- tools/rule_table.py -->", "<!-- end -->"
-_SPELT = {COPY: "sharding constraints", "@": "other custom calls"}
+_SPELT = {COPY: "sharding constraints", "@": "other custom calls and ops"}
 
 
 def rule_table() -> str:

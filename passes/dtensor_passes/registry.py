@@ -13,13 +13,13 @@ from typing import Any, Protocol
 
 from dtensor_dialect.collective import Collective
 from dtensor_passes.plugins import load_installed
+from dtensor_passes.user_rules import UserRule
 
-RuleText = str | Callable[[Sequence[tuple[int, ...]], Sequence[tuple[int, ...]]], str]
 Lowering = Callable[[Collective, list[Any]], Sequence[Any] | None]
 
 BUILT_IN_TARGETS = ("tf", "stablehlo")
 TARGETS: dict[str, Lowering] = {}
-_RULES: dict[str, RuleText] = {}
+_RULES: dict[str, UserRule] = {}
 
 _PASSES: dict[str, str | type] = {
     "auto-shard": "dtensor_passes.autoshard.auto_shard:AutoShard",
@@ -57,16 +57,23 @@ def register_pass(name: str, pass_class: type | str) -> None:
         raise ValueError(f"a pass named {name} is already registered")
 
 
-def register_rule(call_target: str, rule: RuleText) -> None:
-    """Says how a custom call may be split, in Shardy's notation: `([i,k],[k,j])->([i,j]) reduction={k}`.
+def register_rule(
+    call_target: str,
+    rule: str | Callable[..., str],
+    *,
+    linear: Sequence[int] | Callable[..., Sequence[int]] = (),
+    flops: Callable[..., float] | None = None,
+) -> None:
+    """Says how an op may be split, in Shardy's notation: `([i,k],[k,j])->([i,j]) reduction={k}`.
 
-    The rule may also be a function from the operands' shapes and the results' shapes to such a text.
+    `call_target` is the target of a custom call, or the name of any other op that has no built-in rule. `linear` lists
+    the operands in which the op is jointly linear, so that it may run on their partial sums. `flops(operands, results)`
+    gives the work of one call on these shapes, which is then divided among the devices as a matmul's is.
+
+    `rule` and `linear` may also be functions of the operands' shapes and the results' shapes. Each function may take
+    the op's attributes as a third argument: a dictionary of numbers, strings, tuples and dictionaries.
     """
-    from dtensor_passes.planners.factors import check_rule
-
-    if not callable(rule):
-        check_rule(rule)
-    _RULES[call_target] = rule
+    _RULES[call_target] = UserRule.of(rule, linear, flops)
 
 
 def register_target(name: str, lower: Lowering) -> None:
@@ -86,7 +93,7 @@ def _check_name(name: str) -> None:
         raise ValueError(f"{name!r} cannot be part of a flag; expected lower-case letters, digits and dashes")
 
 
-def rule_for(call_target: str) -> RuleText | None:
+def rule_for(call_target: str) -> UserRule | None:
     if call_target not in _RULES:
         load_installed()
     return _RULES.get(call_target)

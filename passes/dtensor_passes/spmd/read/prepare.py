@@ -14,7 +14,7 @@ from dtensor_dialect.sharding import Shape
 from dtensor_dialect.walk import all_ops
 
 from ...planners.factors import Factors, FactorTable, factors_text
-from ..rules import has_rule
+from ..rules import has_rule, is_opaque
 from .annotations import HLO, SDY, WRITTEN, Annotations
 from .call_limits import check_calls
 from .normalize import is_rewritten, normalize
@@ -94,7 +94,7 @@ def _mark_annotations(
 
 def _attach_rules(by_name: dict[str, list[ir.Operation]]) -> None:
     """Tells Shardy's propagation of the ops that it has no rules for."""
-    for op in by_name["stablehlo.custom_call"]:
+    for op in (op for name, named in by_name.items() if is_opaque(name) for op in named):
         attach_registered_rule(op)
     for name, named in by_name.items():
         if name.startswith(("chlo.", "mhlo.")) and (has_rule(name) or name == "mhlo.copy"):

@@ -14,8 +14,8 @@ from dtensor_dialect.limits import MAX_REGION_DEPTH
 from dtensor_dialect.sharding import Sharding
 
 from ..graph import COPY, Node, Region, Tensor, Value
-from ..rules import RuleBook
 from ..rules.elementwise import aligned
+from ..rules import RuleBook, has_rule
 from .annotations import HLO, SDY, WRITTEN, Annotation, unspecified_dims
 from .borders import ENTER, LEAVE, border
 from .combiners import read_combiners
@@ -180,7 +180,7 @@ class Reader:
         self._annotate(node)
         if name == "stablehlo.reshape" and is_disguised_broadcast(op, operands[0].shape, trees[0].shape):
             node.name, node.annotations = "stablehlo.broadcast_in_dim", (*node.annotations, BROADCAST)
-        if name == "stablehlo.custom_call" and "sdy.sharding_rule" in op.attributes:
+        if not has_rule(name) and "sdy.sharding_rule" in op.attributes:
             node.annotations += ("sdy.sharding_rule",)
         self._add(node)
         return trees

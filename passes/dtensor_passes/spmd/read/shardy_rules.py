@@ -1,22 +1,38 @@
-"""Shows Shardy's propagation the rules that users have registered."""
+"""Shows Shardy's propagation the rules of ops that it knows nothing about."""
 
 from __future__ import annotations
 
-from dtensor_dialect._jaxlib import ir
+from collections.abc import Iterable
+
+from dtensor_dialect._jaxlib import ir, sdy
 from dtensor_dialect.errors import op_error
+from dtensor_dialect.sharding import Shape
 
 from ...planners.factors import factors_text
-from ..rules.custom import is_registered, registered_factors
+from ..rules.custom import Registered
+from .op_attributes import OpAttributes
 from .tensors import Tensors
+
+_RULE = "sdy.sharding_rule"
 
 
 def attach_registered_rule(op: ir.Operation) -> None:
-    target, tensors = op.attributes["call_target_name"].value, Tensors()
-    if not is_registered(target):
-        return
-    try:
-        operands, results = ([tensors.of(x.type).shape for x in side] for side in (op.operands, op.results))
-        text = factors_text(registered_factors(target, operands, results), operands + results)
-    except ValueError as error:
-        raise op_error(op, str(error)) from error
-    op.attributes["sdy.sharding_rule"] = ir.Attribute.parse(f"#sdy.op_sharding_rule<{text}, custom>")
+    """A rule that stays on the op is marked as custom, or Shardy would drop it after propagating."""
+    if registered := Registered.of(op.name, OpAttributes(op, {})):
+        try:
+            operands, results = _shapes(op.operands), _shapes(op.results)
+            text = factors_text(registered.factors(operands, results), operands + results)
+        except ValueError as error:
+            raise op_error(op, str(error)) from error
+        op.attributes[_RULE] = ir.Attribute.parse(f"#sdy.op_sharding_rule<{text}, custom>")
+    elif _RULE in op.attributes and sdy.OpShardingRuleAttr.isinstance(op.attributes[_RULE]):
+        own = sdy.OpShardingRuleAttr(op.attributes[_RULE])
+        sets = own.reduction_factors, own.need_replication_factors, own.permutation_factors
+        op.attributes[_RULE] = sdy.OpShardingRuleAttr.get(
+            own.factor_sizes, own.operand_mappings, own.result_mappings, *sets, own.blocked_propagation_factors, True
+        )
+
+
+def _shapes(values: Iterable[ir.Value]) -> list[Shape]:
+    tensors = Tensors()
+    return [tensors.of(x.type).shape for x in values]

@@ -22,7 +22,7 @@ from . import (
     splice,
     window,
 )
-from .book import RuleBook, has_rule
+from .book import RuleBook, has_rule, is_opaque
 
 __all__ = [
     "RuleBook",
@@ -35,6 +35,7 @@ __all__ = [
     "fft",
     "has_rule",
     "indexing",
+    "is_opaque",
     "manual",
     "random",
     "reduce",

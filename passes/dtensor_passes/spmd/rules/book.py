@@ -22,7 +22,15 @@ class Family(NamedTuple):
 
 
 FAMILIES: dict[str, Family] = {}
-"""By op name; custom calls are `@target`, and `@` stands for all others."""
+"""By op name; custom calls are `@target`, and `@` stands for all ops that have no family."""
+
+_STRUCTURE = (
+    "builtin.",
+    "func.",
+    "sdy.",
+    *(f"stablehlo.{name}" for name in ("case", "get_tuple_element", "if", "optimization_barrier", "return", "tuple")),
+    *(f"stablehlo.{name}" for name in ("after_all", "create_token", "infeed", "outfeed", "recv", "send", "while")),
+)
 
 
 def rules_for(names: str, attributes: str | None = "", *, takes_empty: bool = False) -> Callable[[Builder], Builder]:
@@ -39,6 +47,11 @@ def rules_for(names: str, attributes: str | None = "", *, takes_empty: bool = Fa
 
 def has_rule(name: str) -> bool:
     return name in FAMILIES
+
+
+def is_opaque(name: str) -> bool:
+    """Whether an op of this name computes something of which only its user, or the op itself, can give a rule."""
+    return name not in FAMILIES and not name.startswith(_STRUCTURE)
 
 
 def table_for(node: Node) -> FactorTable:
@@ -60,6 +73,8 @@ class RuleBook:
             family = FAMILIES.get(f"@{node.attributes['call_target_name']}") or FAMILIES["@"]
         elif (found := FAMILIES.get(name)) is not None:
             family = found
+        elif is_opaque(name):
+            family = FAMILIES["@"]
         else:
             return ()
         if family.attributes is None:
@@ -83,7 +98,7 @@ class RuleBook:
         values = node.operands + node.results
         if not node.results or any(value.tensor.element is None for value in values):
             return ()
-        if node.name != "stablehlo.custom_call" and any(0 in value.shape for value in values):
+        if node.name in FAMILIES and any(0 in value.shape for value in values):
             nothing = len(node.results) == 1 and 0 in node.results[0].shape
             if nothing or not family.takes_empty:
                 return (Rule(*table_for(node).split(len(node.operands)), cheap=nothing),)

@@ -1,37 +1,89 @@
-"""Custom calls, whose rules come from the user or from the call itself."""
+"""Custom calls and ops of other dialects, whose rules come from the user or from the op itself."""
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+import numbers
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-from dtensor_dialect.sharding import Shape
+from dtensor_dialect.errors import op_error
 
 from ...planners.factors import Dims, Factors, opaque_factors, parse_factors
+from ...planners.pending import Operation, commutes_with_sum
 from ...plugins import describe_failure
 from ...registry import rule_for
+from ...user_rules import Shapes, UserRule, operand_positions
 from ..graph import Node
 from .book import has_rule, rules_for
 from .contraction import batched
-from .rule import Rule, can_contract
+from .rule import Choice, Rule, can_contract
 
 _MARKERS = ("Sharding", "SPMDFullToShardShape", "SPMDShardToFullShape")
+_ANNOTATIONS = ("sdy.", "dtensor.", "mhlo.sharding")
 
 
-def is_registered(target: str) -> bool:
-    return target not in _MARKERS and not has_rule(f"@{target}") and rule_for(target) is not None
+@dataclass(frozen=True)
+class Registered:
+    """A user's rule, with what its functions may ask of one op."""
+
+    name: str
+    rule: UserRule
+    attributes: tuple[tuple[str, Any], ...]
+    """Empty unless some function takes them."""
+
+    @staticmethod
+    def of(op_name: str, attributes: Mapping[str, Any]) -> Registered | None:
+        target = attributes["call_target_name"] if op_name == "stablehlo.custom_call" else None
+        if target in _MARKERS or has_rule(f"@{target}") or (rule := rule_for(target or op_name)) is None:
+            return None
+        wanted = any(answer and answer.takes_attributes for answer in (rule.text, rule.linear, rule.flops))
+        own = tuple((name, attributes[name]) for name in attributes if wanted and not name.startswith(_ANNOTATIONS))
+        return Registered(f"@{target}" if target else op_name, rule, own)
+
+    def factors(self, operands: Shapes, results: Shapes) -> Factors:
+        with self._blamed():
+            return parse_factors(self.rule.text(operands, results, dict(self.attributes)), operands, results)
+
+    def linear(self, operands: Shapes, results: Shapes) -> tuple[int, ...]:
+        with self._blamed():
+            linear = operand_positions(self.rule.linear(operands, results, dict(self.attributes)))
+            if linear and linear[-1] >= len(operands):
+                raise ValueError(f"it is linear in operand {linear[-1]}, but the op has only {len(operands)}")
+            return linear
+
+    def flops(self, operands: Shapes, results: Shapes) -> int:
+        assert self.rule.flops
+        with self._blamed():
+            flops = self.rule.flops(operands, results, dict(self.attributes))
+            if not isinstance(flops, numbers.Real) or not 0 <= float(flops) < math.inf:
+                raise ValueError(f"its flops are {flops!r}; expected a number that is not negative")
+            return math.ceil(float(flops))
+
+    @contextlib.contextmanager
+    def _blamed(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            cause = error if type(error) is ValueError else describe_failure(error)
+            raise ValueError(f"{self.name} cannot use its registered rule: {cause}") from error
 
 
-def registered_factors(target: str, operands: Sequence[Shape], results: Sequence[Shape]) -> Factors:
-    rule = rule_for(target)
-    assert rule is not None
-    try:
-        return parse_factors(rule if isinstance(rule, str) else rule(operands, results), operands, results)
-    except Exception as error:
-        cause = error if type(error) is ValueError else describe_failure(error)
-        raise ValueError(f"@{target} cannot use its registered rule: {cause}") from error
+@dataclass(frozen=True, eq=False, kw_only=True)
+class KernelRule(Rule):
+    """Of a heavy op whose user counts its work."""
+
+    registered: Registered
+
+    def flops(self, node: Node, choice: Choice) -> int:
+        operands = [sharding.shard_shape(value.shape) for value, sharding in zip(node.operands, choice.operands)]
+        results = [sharding.shard_shape(value.shape) for value, sharding in zip(node.results, choice.results)]
+        try:
+            return self.registered.flops(operands, results)
+        except ValueError as error:
+            raise op_error(node.op, str(error)) from error
 
 
 def _shardy_factors(rule: Mapping[str, Any]) -> Factors:
@@ -49,23 +101,36 @@ def _shardy_factors(rule: Mapping[str, Any]) -> Factors:
     )
 
 
-def _opaque_rule(node: Node, factors: Factors) -> Rule:
+def _opaque_rule(node: Node, factors: Factors, kind: type[Rule] = Rule, **fields: Any) -> Rule:
     """Leaves whole the factors whose splitting the op could not follow."""
-    whole = set(factors.whole)
+    whole, is_call = set(factors.whole), node.name == "stablehlo.custom_call"
     for value, dims in zip(node.operands + node.results, factors.operands + factors.results):
         for size, dim in zip(value.shape, dims):
             if math.prod(factors.sizes[f] for f in dim) != size:
                 whole.update(dim)
     # A result that reuses an operand's buffer must keep the operand's shape.
-    for alias in node.attributes.get("output_operand_aliases", ()):
+    for alias in node.attributes.get("output_operand_aliases", ()) if is_call else ():
         (result,) = alias["output_tuple_indices"] or (0,)
         for before, after in zip(factors.operands[alias["operand_index"]], factors.results[result]):
             if before != after:
                 whole.update(before + after)
     if not can_contract(node):
         whole |= factors.reduced
-    effects = node.attributes.get("has_side_effect", False)
-    return Rule.of(replace(factors, whole=frozenset(whole)), has_effects=effects, verb="contracts")
+    # Nothing says that an op of another dialect has no effects, so it is kept even if its results are not used.
+    effects = node.attributes.get("has_side_effect", False) if is_call else True
+    return kind.of(replace(factors, whole=frozenset(whole)), has_effects=effects, verb="contracts", **fields)
+
+
+def _registered_rule(node: Node, registered: Registered) -> Rule:
+    operands, results = [value.shape for value in node.operands], [value.shape for value in node.results]
+    factors, linear = registered.factors(operands, results), registered.linear(operands, results)
+    summed = [node.operands[i] for i in linear] + node.results
+    if not all(commutes_with_sum(Operation.ADD, value.tensor.dtype) for value in summed):
+        linear = ()
+    if registered.rule.flops is None:
+        return _opaque_rule(node, factors, linear=linear)
+    registered.flops(operands, results)  # so that a faulty function is reported whether or not it is needed
+    return _opaque_rule(node, factors, KernelRule, linear=linear, heavy=True, registered=registered)
 
 
 def _batch_rank(node: Node) -> int | None:
@@ -81,17 +146,15 @@ def _batch_rank(node: Node) -> int | None:
 
 @rules_for("@", None)
 def custom_call(node: Node) -> list[Rule]:
-    """By a registered rule, the call's `sdy.sharding_rule`, or its `num_batch_dims`. Otherwise it has no rule."""
+    """By a registered rule, the op's `sdy.sharding_rule`, or its `num_batch_dims`. Otherwise it has no rule."""
     attributes = node.attributes
-    target, effects = attributes["call_target_name"], attributes.get("has_side_effect", False)
-    if node.owner is not None or target == "CustomSPMDPartitioning":
+    if node.owner is not None or attributes.get("call_target_name") == "CustomSPMDPartitioning":
         return []
     if attributes["$has_tuples"] or attributes.get("called_computations"):
         return []
-    if is_registered(target):
-        factors = registered_factors(target, [v.shape for v in node.operands], [v.shape for v in node.results])
-        return [_opaque_rule(node, factors)]
-    if effects:
+    if registered := Registered.of(node.name, attributes):
+        return [_registered_rule(node, registered)]
+    if attributes.get("has_side_effect"):
         return []
     if isinstance(rule := attributes.get("sdy.sharding_rule"), Mapping):
         return [_opaque_rule(node, _shardy_factors(rule))]

@@ -16,7 +16,7 @@ from ...planners.dtypes import Dtype
 from ...planners.factors import Assignment, Factors
 from ...planners.halo import HaloPlan, halo_transfers, plan_halo
 from ...planners.pending import Operation, commutes_with_sum
-from ...planners.window import Stretch
+from ...planners.window import Stretch, ceil_div
 from ..graph import Node
 
 
@@ -73,6 +73,13 @@ class Rule(Factors):
     def of(cls, factors: Factors, **fields: Any) -> Rule:
         return cls(factors.sizes, factors.operands, factors.results, factors.reduced, whole=factors.whole, **fields)
 
+    def flops(self, node: Node, choice: Choice) -> int:
+        """Twice the product of the local extents of all factors, and of the windows that have none."""
+        extents = [ceil_div(size, ax.count(axes)) for size, axes in zip(self.sizes, choice.axes)]
+        for value, dims in ((node.operands[1], self.operands[1]), (node.results[0], self.results[0])):
+            extents += [size for size, factors in zip(value.shape, dims) if not factors]
+        return 2 * math.prod(extents)
+
     def halos(self, choice: Choice) -> Sequence[Halo]:
         return ()
 
@@ -86,12 +93,8 @@ class Rule(Factors):
 
 
 def matmul_flops(node: Node, choice: Choice) -> int:
-    """Twice the product of the local extents of all factors, and of the windows that have none."""
-    rule = choice.rule
-    extents = [-(-size // ax.count(axes)) for size, axes in zip(rule.sizes, choice.axes)]
-    for value, dims in ((node.operands[1], rule.operands[1]), (node.results[0], rule.results[0])):
-        extents += [size for size, factors in zip(value.shape, dims) if not factors]
-    return 2 * math.prod(extents)
+    """The work that each device does for a heavy op."""
+    return choice.rule.flops(node, choice)
 
 
 def halo_traffic(halo: Halo, choice: Choice, shape: list[int], dtype: Dtype) -> list[Transfer]:
