@@ -53,7 +53,7 @@ def test_planners_import_no_mlir():
 
 
 def test_the_graph_and_the_rules_import_no_mlir():
-    loaded = loaded_by("import dtensor_passes.spmd.graph, dtensor_passes.spmd.rules")
+    loaded = loaded_by("import dtensor_passes.spmd.graph, dtensor_passes.spmd.rules.rewrite")
     assert {module_name(path) for path in SOURCES if path.parent.name == "rules" and path.stem != "__init__"} <= loaded
     assert "jaxlib" not in loaded
 

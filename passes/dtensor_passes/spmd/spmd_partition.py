@@ -54,6 +54,7 @@ class SpmdPartition:
     topology: a preset or a JSON file; plans then minimise time instead of bytes.
     share-limit: how many bytes of gathered values a device may keep for later ops.
     halo-side: which operand of a convolution is exchanged where both are split along a window.
+    random-bits: per-shard splits every rng_bit_generator, whose values then depend on the sharding.
     windowed-threshold: a gather into a dot, or a reduce-scatter out of one, of this many bytes or more
         becomes a loop of permutes and partial dots. By default 256MiB, unless padding would add 2% to the work.
     windowed-unroll: that loop takes two steps a trip.
@@ -71,6 +72,7 @@ class SpmdPartition:
     windowed_unroll: bool = False
     windowed_bidirectional: bool = False
     windowed_only_if_faster: bool = False
+    random_bits: Literal["exact", "per-shard"] = "exact"
 
     def run(self, module: ir.Module) -> None:
         self.partition(module)
@@ -91,7 +93,7 @@ class SpmdPartition:
             replace_functions(module, prepared, functions)
 
     def read(self, prepared: Prepared) -> list[Entry]:
-        return read_entries(prepared, RuleBook(self.halo_side))
+        return read_entries(prepared, RuleBook(self.halo_side, self.random_bits))
 
     def engine(self, prepared: Prepared, block: ir.Block, observer: Observer | None = None) -> Engine:
         b = HloOps(prepared.annotations.mesh, block, block.owner.location)

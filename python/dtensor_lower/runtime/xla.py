@@ -20,6 +20,7 @@ from dtensor_dialect._jaxlib import xla_client
 from dtensor_dialect.errors import Error
 from dtensor_dialect.sharding import Sharding
 from dtensor_lower.runtime import shards
+from dtensor_lower.runtime.ragged import without_ragged_dots
 
 _PARTITIONED = "*after_spmd-partitioning*.txt"
 
@@ -96,7 +97,7 @@ def _compile(
         debug.xla_dump_to, debug.xla_dump_hlo_pass_re = str(dump), "spmd-partitioning"
         debug.xla_dump_hlo_as_text, debug.xla_backend_optimization_level = True, 0
     with _reporting():
-        return client.compile_and_load(program, xc.DeviceList(tuple(client.devices())), options)
+        return client.compile_and_load(without_ragged_dots(program), xc.DeviceList(tuple(client.devices())), options)
 
 
 def _execute(executable: Any, inputs: Sequence[Sequence[np.ndarray]]) -> list[list[np.ndarray]]:

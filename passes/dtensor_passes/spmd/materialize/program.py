@@ -15,8 +15,8 @@ from ..read.propagate import close_boundary, propagate, spread_manual_axes
 from ..read.reader import Reader
 from ..read.unshard import strip_annotations, unannotated, unshard
 from ..rules import RuleBook
+from ..rules.rewrite import rewrite_after_propagation
 from ..rules.sort import cut_sorts
-from ..rules.splice import fuse_splices
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def read_entries(prepared: Prepared, rules: RuleBook) -> list[Entry]:
             close_boundary(entry.body, prepared.annotations)
         else:  # Shardy sometimes gives a loop's values shardings without carrying them into its body.
             propagate(Region([], [node for node in entry.body.nodes if node.regions], []))
-        fuse_splices(entry.body, rules)
+        rewrite_after_propagation(entry.body, rules)
         prune(entry.body, entry.node)
         _revise_advice(entry.body)
         entries.append(entry)

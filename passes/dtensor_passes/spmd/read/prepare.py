@@ -19,7 +19,7 @@ from .annotations import HLO, SDY, WRITTEN, Annotations
 from .call_limits import check_calls
 from .normalize import is_rewritten, normalize
 from .shard_groups import add_sharding_groups
-from .shardy_rules import attach_registered_rule
+from .shardy_rules import attach_ragged_rule, attach_registered_rule
 from .unshard import as_dict
 
 BROADCAST = "broadcast_dimensions"
@@ -94,12 +94,17 @@ def _mark_annotations(
 
 def _attach_rules(by_name: dict[str, list[ir.Operation]]) -> None:
     """Tells Shardy's propagation of the ops that it has no rules for."""
-    for op in (op for name, named in by_name.items() if is_opaque(name) for op in named):
-        attach_registered_rule(op)
     for name, named in by_name.items():
-        if name.startswith(("chlo.", "mhlo.")) and (has_rule(name) or name == "mhlo.copy"):
-            for op in named:
-                _attach_elementwise_rule(op)
+        if name == "chlo.ragged_dot":
+            attach = attach_ragged_rule
+        elif name.startswith(("chlo.", "mhlo.")) and (has_rule(name) or name == "mhlo.copy"):
+            attach = _attach_elementwise_rule
+        elif is_opaque(name):
+            attach = attach_registered_rule
+        else:
+            continue
+        for op in named:
+            attach(op)
 
 
 def _disguise_as_reshape(op: ir.Operation) -> None:

@@ -14,8 +14,8 @@ from dtensor_dialect.limits import MAX_REGION_DEPTH
 from dtensor_dialect.sharding import Sharding
 
 from ..graph import COPY, Node, Region, Tensor, Value
-from ..rules.elementwise import aligned
 from ..rules import RuleBook, has_rule
+from ..rules.elementwise import aligned
 from .annotations import HLO, SDY, WRITTEN, Annotation, unspecified_dims
 from .borders import ENTER, LEAVE, border
 from .combiners import read_combiners

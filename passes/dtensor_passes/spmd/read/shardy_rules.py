@@ -10,7 +10,8 @@ from dtensor_dialect.sharding import Shape
 
 from ...planners.factors import factors_text
 from ..rules.custom import Registered
-from .op_attributes import OpAttributes
+from ..rules.ragged import ragged_dot_rule
+from .op_attributes import OpAttributes, plain
 from .tensors import Tensors
 
 _RULE = "sdy.sharding_rule"
@@ -36,3 +37,12 @@ def attach_registered_rule(op: ir.Operation) -> None:
 def _shapes(values: Iterable[ir.Value]) -> list[Shape]:
     tensors = Tensors()
     return [tensors.of(x.type).shape for x in values]
+
+
+def attach_ragged_rule(op: ir.Operation) -> None:
+    try:
+        shapes = _shapes([*op.operands, *op.results])
+    except ValueError as error:
+        raise op_error(op, str(error)) from None
+    rule = ragged_dot_rule(plain(op.attributes["ragged_dot_dimension_numbers"]), shapes)
+    op.attributes[_RULE] = ir.Attribute.parse(f"#sdy.op_sharding_rule<{factors_text(rule, shapes)}>")

@@ -62,8 +62,8 @@ def table_for(node: Node) -> FactorTable:
 class RuleBook:
     """Equal ops get the very same tuple of rules, by which repeated layers are recognised."""
 
-    def __init__(self, halo_side: str = "lhs") -> None:
-        self._halo_side = halo_side
+    def __init__(self, halo_side: str = "lhs", random_bits: str = "exact") -> None:
+        self._halo_side, self._random_bits = halo_side, random_bits
         self._known: dict[Hashable, tuple[Rule, ...]] = {}
 
     def for_node(self, node: Node) -> tuple[Rule, ...]:
@@ -102,7 +102,12 @@ class RuleBook:
             nothing = len(node.results) == 1 and 0 in node.results[0].shape
             if nothing or not family.takes_empty:
                 return (Rule(*table_for(node).split(len(node.operands)), cheap=nothing),)
-        return tuple(rule for rule in family.build(node) if rule.halo_side in (None, self._halo_side))
+        return tuple(filter(self._allows, family.build(node)))
+
+    def _allows(self, rule: Rule) -> bool:
+        if rule.changes_random_bits and self._random_bits == "exact":
+            return False
+        return rule.halo_side in (None, self._halo_side)
 
 
 def _contents(rule: Rule) -> tuple[object, ...]:

@@ -8,6 +8,7 @@ from ...planners.pending import Operation
 from ..graph import Node, splat_of
 from .book import rules_for, table_for
 from .rule import Rule, can_mask, linear_in
+from .shift import ShiftedSliceRule, ShiftedUpdateRule, shift_rules
 from .splice import Piece, Span, splice_rule, whole_box
 
 
@@ -31,8 +32,8 @@ def _known_starts(node: Node, sizes: Sequence[int]) -> list[int] | None:
 
 @rules_for("dynamic_slice", None)
 def dynamic_slice(node: Node) -> list[Rule]:
-    """Dimensions taken whole with no traffic. Along a cut one each device adds what it holds to a pending sum. With
-    constant offsets it is a slice."""
+    """Dimensions taken whole with no traffic. Along a cut one each device adds what it holds to a pending sum, or for
+    a long slice or a roll, the tiles rotate in a logarithmic number of permutes. At constant offsets it is a slice."""
     old, new, table = node.operands[0].shape, node.results[0].shape, table_for(node)
     if old and (starts := _known_starts(node, new)) is not None:
         return splice_rule(node, [Piece(0, tuple(map(Span, starts, new)))])
@@ -40,16 +41,18 @@ def dynamic_slice(node: Node) -> list[Rule]:
         in_result = [(-1, d)] if size == new[d] else []
         table.add(size, (0, d), *in_result)
     cut = frozenset(d for d, size in enumerate(old) if size != new[d])
-    if not can_mask(node):
-        return [DynamicSliceRule(*table.split(len(node.operands)), whole=cut)]
-    linear = linear_in(node, Operation.MOVE, 0)
-    return [DynamicSliceRule(*table.split(len(node.operands)), reduced=cut, linear=linear, verb="picks elements along")]
+    factors, linear = table.split(len(node.operands)), linear_in(node, Operation.MOVE, 0)
+    if can_mask(node):
+        rule = DynamicSliceRule(*factors, reduced=cut, linear=linear, verb="picks elements along")
+    else:
+        rule = DynamicSliceRule(*factors, whole=cut)
+    return [rule, *shift_rules(node, ShiftedSliceRule, new)]
 
 
 @rules_for("dynamic_update_slice", None)
 def dynamic_update_slice(node: Node) -> list[Rule]:
-    """Any dimension. Along a cut one each device takes the whole update and writes its own part; with constant offsets
-    it fetches only that part."""
+    """Any dimension. Along a cut one each device takes the whole update and writes its own part, or a long update
+    rotates into place. At constant offsets each device fetches only its part."""
     shape, sizes, table = node.results[0].shape, node.operands[1].shape, table_for(node)
     if shape and (starts := _known_starts(node, sizes)) is not None:
         update = Piece(1, tuple(Span(0, size, start) for size, start in zip(sizes, starts)))
@@ -57,4 +60,5 @@ def dynamic_update_slice(node: Node) -> list[Rule]:
     for d, size in enumerate(shape):
         in_update = [(1, d)] if size == sizes[d] else []
         table.add(size, (0, d), (-1, d), *in_update)
-    return [DynamicUpdateRule(*table.split(len(node.operands)), linear=linear_in(node, Operation.MOVE, 0, 1))]
+    rule = DynamicUpdateRule(*table.split(len(node.operands)), linear=linear_in(node, Operation.MOVE, 0, 1))
+    return [rule, *shift_rules(node, ShiftedUpdateRule, sizes)]

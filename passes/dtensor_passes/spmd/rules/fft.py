@@ -1,18 +1,75 @@
-"""Fourier transforms."""
+"""Fourier transforms. One over several dimensions is a transform over some of them, and then over the others."""
 
 from __future__ import annotations
 
-from ..graph import Node
-from .book import rules_for
-from .contraction import batched
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..graph import Node, Region, Value
+from .book import RuleBook, rules_for, table_for
 from .rule import Rule
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
 class FftRule(Rule):
-    pass
+    kind: str
+    """FFT, IFFT, RFFT or IRFFT. The last two have real numbers along the last of `dims`, on one side."""
+    dims: tuple[int, ...]
+    """The dimensions that are transformed."""
+    lengths: tuple[int, ...]
 
 
-@rules_for("fft", "fft_length")
+def _rule(node: Node, kind: str, dims: Sequence[int]) -> FftRule:
+    table, shape = table_for(node), node.results[0].shape
+    for d, size in enumerate(shape):
+        if d not in dims:
+            table.add(size, (0, d), (1, d))
+    lengths = tuple(node.attributes["fft_length"][d - len(shape)] for d in dims)
+    return FftRule(*table.split(1), kind=kind, dims=tuple(dims), lengths=lengths)
+
+
+@rules_for("fft", "fft_length fft_type")
 def fft(node: Node) -> list[Rule]:
-    """Batch dimensions. A sharded transformed dimension moves onto a batch dimension, or is gathered."""
-    return [FftRule.of(batched(node, len(node.results[0].shape) - len(node.attributes["fft_length"]))[0])]
+    """Batch dimensions. If some transformed dimensions are split, the others are transformed first, and the rest after
+    one exchange. A single split one moves onto a batch dimension, or is gathered."""
+    rank = len(node.results[0].shape)
+    return [_rule(node, node.attributes["fft_type"], range(rank - len(node.attributes["fft_length"]), rank))]
+
+
+def stage_ffts(body: Region, book: RuleBook) -> None:
+    """Makes two nodes of each transform over several dimensions whose operand is split along some of them."""
+    for region in (body, *(region for node in body.walk() for region in node.regions)):
+        if any(node.name == "stablehlo.fft" for node in region.nodes):
+            region.nodes = [stage for node in region.nodes for stage in _stages(node, book)]
+
+
+def _stages(node: Node, book: RuleBook) -> list[Node]:
+    rule = node.rules[0] if node.rules else None
+    if not isinstance(rule, FftRule) or len(rule.dims) < 2:
+        return [node]
+    (operand,), (result,) = node.operands, node.results
+    split = [d for d in rule.dims if operand.sharding.dims[d]]
+    if not split:
+        return [node]
+    # Real numbers must be transformed first, and made last.
+    *others, last = rule.dims
+    if rule.kind == "RFFT":
+        later = [d for d in others if d in split] or others
+        kinds, between = ("RFFT", "FFT"), result.tensor
+    elif rule.kind == "IRFFT":
+        later = [d for d in others if d in split][: len(others) - 1]
+        later.append(last)
+        kinds, between = ("IFFT", "IRFFT"), operand.tensor
+    else:
+        later = split[: len(others)]
+        kinds, between = (rule.kind, rule.kind), operand.tensor
+    earlier = [d for d in rule.dims if d not in later]
+
+    first = copy.copy(node)
+    dims = tuple(() if d in earlier else axes for d, axes in enumerate(operand.sharding.dims))
+    halfway = Value(between, operand.sharding._replace(dims=dims).with_partial(()), first)
+    first.results, node.operands = [halfway], [halfway]
+    first.rules = book.shared(first, [_rule(first, kinds[0], earlier)])
+    node.rules = book.shared(node, [_rule(node, kinds[1], later)])
+    return [first, node]

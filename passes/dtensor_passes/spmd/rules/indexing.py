@@ -1,17 +1,19 @@
 """Gather and scatter.
 
 An operand dimension is split in one of three ways: it passes through, if windows take it whole; it
-is parallel, if it is a batching dimension or is indexed by an iota; or, if windows take one
-element of it, each device serves the indices that fall into its tile.
+is parallel, if it is a batching dimension or is indexed by an iota; or, if windows take a part
+of it, each device serves the indices whose windows reach into its tile.
 """
 
 from __future__ import annotations
 
+import itertools
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ...planners.pending import Operation
-from ..graph import COPY, Node, Value
+from ..graph import COPY, Node, Value, splat_of
 from .book import rules_for, table_for
 from .reduce import collective_reduction
 from .rule import Rule, can_mask, linear_in
@@ -23,8 +25,7 @@ def _counts_along(value: Value, fixed: dict[int, int]) -> int | None:
         name, source = node.name.removeprefix("stablehlo."), node.operands[0] if node.operands else value
         if name == "iota":
             dim = node.attributes["iota_dimension"]
-            width = value.tensor.dtype.bits
-            return dim if dim not in fixed and value.shape[dim] < 2 ** (width - 1) else None
+            return dim if dim not in fixed and _can_count(value, value.shape[dim]) else None
         if name == "concatenate" and (dim := node.attributes["dimension"]) in fixed:
             index = fixed[dim]
             for value in node.operands:
@@ -39,11 +40,32 @@ def _counts_along(value: Value, fixed: dict[int, int]) -> int | None:
             where = dict(zip(old, new) if name == "reshape" else enumerate(node.attributes["broadcast_dimensions"]))
             found = _counts_along(source, {d: fixed[where[d]] for d in old if where[d] in fixed})
             return where[found] if found in old else None
-        elif name == COPY:
+        elif name == COPY or _keeps_counts(node):
             value = source
+        elif name == "select" and _is_never_true(source, fixed):  # JAX adds the size to an index that is negative.
+            value = node.operands[2]
         else:
             return None
     return None
+
+
+def _can_count(value: Value, size: int) -> bool:
+    return value.tensor.dtype.is_integer and size < 1 << value.tensor.dtype.bits - 1
+
+
+def _keeps_counts(node: Node) -> bool:
+    """Whether it adds zero, or converts to a type that can count along any of its dimensions."""
+    if node.name == "stablehlo.add":
+        return splat_of(node.operands[1]) == 0
+    return node.name == "stablehlo.convert" and _can_count(node.results[0], max(node.results[0].shape, default=0))
+
+
+def _is_never_true(condition: Value, fixed: dict[int, int]) -> bool:
+    """Whether it asks if an iota is negative."""
+    node = condition.node
+    if node is None or node.name != "stablehlo.compare" or node.attributes["comparison_direction"] != "LT":
+        return False
+    return splat_of(node.operands[1]) == 0 and _counts_along(node.operands[0], fixed) is not None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -89,26 +111,51 @@ class _Described(NamedTuple):
     """The factors of the indices that the operand does not have."""
 
 
+def _parallels(node: Node, numbers: _Numbers, indices: Value, windows: Value) -> list[dict[int, int]]:
+    """The ways to pair operand dimensions with the dimensions of the indices that their iotas count along.
+
+    A diagonal has two: one iota indexes both rows and columns, and can be split along with either.
+    """
+    shape, window = node.operands[0].shape, _window(node, numbers, windows)
+    indexed: dict[int, list[int]] = defaultdict(list)
+    for component, d in enumerate(numbers.mapped):
+        fixed = {numbers.vector_dim: component} if numbers.vector_dim < len(indices.shape) else {}
+        along = _counts_along(indices, fixed)
+        if along is None or along in numbers.index_batching:
+            continue
+        if window[d] == 1 < shape[d] == indices.shape[along]:
+            indexed[along].append(d)
+    return [dict(zip(dims, indexed)) for dims in itertools.product(*indexed.values())]
+
+
+def _offset_dims(node: Node, numbers: _Numbers) -> dict[int, int]:
+    """Where the windows have each dimension of the operand that they keep."""
+    kept = (d for d in range(len(node.operands[0].shape)) if d not in numbers.collapsed + numbers.batching)
+    return dict(zip(kept, numbers.offsets))
+
+
+def _window(node: Node, numbers: _Numbers, windows: Value) -> tuple[int, ...]:
+    offset_of = _offset_dims(node, numbers)
+    return tuple(windows.shape[offset_of[d]] if d in offset_of else 1 for d in range(len(node.operands[0].shape)))
+
+
 def _describe(
-    node: Node, kind: type[IndexedRule], numbers: _Numbers, indices: int, wholes: list[int], windows: list[int]
+    node: Node,
+    kind: type[IndexedRule],
+    numbers: _Numbers,
+    parallel: dict[int, int],
+    *,
+    indices: int,
+    wholes: list[int],
+    windows: list[int],
 ) -> _Described:
     """`wholes` are the tensors shaped like the operand, and `windows` those made of a window for each index."""
     values, table = node.operands + node.results, table_for(node)
     shape, index_shape, windows_shape = values[0].shape, values[indices].shape, values[windows[0]].shape
-    kept = (d for d in range(len(shape)) if d not in numbers.collapsed + numbers.batching)
-    offset_of = dict(zip(kept, numbers.offsets))
-    window = tuple(windows_shape[offset_of[d]] if d in offset_of else 1 for d in range(len(shape)))
+    offset_of, window = _offset_dims(node, numbers), _window(node, numbers, values[windows[0]])
     batch_dims = tuple(d for d in range(len(windows_shape)) if d not in numbers.offsets)
     batch_of = dict(zip((d for d in range(len(index_shape)) if d != numbers.vector_dim), batch_dims))
 
-    parallel: dict[int, int] = {}
-    for component, d in enumerate(numbers.mapped):
-        fixed = {numbers.vector_dim: component} if numbers.vector_dim < len(index_shape) else {}
-        along = _counts_along(values[indices], fixed)
-        if along is None or along in (*parallel.values(), *numbers.index_batching):
-            continue
-        if window[d] == 1 < shape[d] == index_shape[along]:
-            parallel[d] = along
     paired = dict(zip(numbers.batching, numbers.index_batching)) | parallel
 
     served, whole = set(), set()
@@ -118,7 +165,7 @@ def _describe(
             places += [(indices, paired[d]), *((t, batch_of[paired[d]]) for t in windows)]
         elif d in offset_of and window[d] == size:
             places += [(t, offset_of[d]) for t in windows]
-        elif d in numbers.mapped and window[d] == 1 < size:
+        elif d in numbers.mapped and window[d] < size:
             served.add(d)
         else:
             whole.add(d)
@@ -144,7 +191,7 @@ def _describe(
 @rules_for("gather", None)
 def gather(node: Node) -> list[Rule]:
     """Index, batching and iota-indexed dimensions, and those that slices take whole, with no traffic. Along a dimension
-    that slices take one element of, each device adds the rows that it holds to a pending sum."""
+    that slices take a part of, each device adds the rows that it holds to a pending sum."""
     dims = node.attributes["dimension_numbers"]
     numbers = _Numbers(
         dims["offset_dims"],
@@ -154,15 +201,20 @@ def gather(node: Node) -> list[Rule]:
         dims["start_index_map"],
         dims["index_vector_dim"],
     )
-    rule, served, _ = _describe(node, GatherRule, numbers, indices=1, wholes=[0], windows=[2])
-    if not can_mask(node):
-        return [replace(rule, whole=rule.whole | served)]
-    return [replace(rule, reduced=served, linear=linear_in(node, Operation.MOVE, 0), verb="picks rows along")]
+    rules: list[Rule] = []
+    for parallel in _parallels(node, numbers, node.operands[1], node.results[0]):
+        rule, served, _ = _describe(node, GatherRule, numbers, parallel, indices=1, wholes=[0], windows=[2])
+        if can_mask(node):
+            linear = linear_in(node, Operation.MOVE, 0)
+            rules.append(replace(rule, reduced=served, linear=linear, verb="picks rows along"))
+        else:
+            rules.append(replace(rule, whole=rule.whole | served))
+    return rules
 
 
 @rules_for("scatter", None)
 def scatter(node: Node) -> list[Rule]:
-    """Batching and iota-indexed dimensions, and those that windows take whole or one element of, with no traffic.
+    """Batching and iota-indexed dimensions, and those that windows take whole or index into, with no traffic.
     Split updates leave a pending sum, product, minimum or maximum; for other combiners they are gathered."""
     count, dims = len(node.results), node.attributes["scatter_dimension_numbers"]
     numbers = _Numbers(
@@ -175,8 +227,16 @@ def scatter(node: Node) -> list[Rule]:
     )
     # The tensors are the inputs, the indices, the updates and the results.
     inputs, updates, results = (list(range(first, first + count)) for first in (0, count + 1, 2 * count + 1))
-    rule, _, free = _describe(node, ScatterRule, numbers, indices=count, wholes=inputs + results, windows=updates)
-    if (name := collective_reduction(node)) is None:
-        return [replace(rule, whole=rule.whole | free)]
+    name = collective_reduction(node)
     linear = linear_in(node, Operation.ADD, 0, 2) if name == "Add" else ()
-    return [replace(rule, reduced=free, reduction=name, once=(0,), linear=linear, verb="combines updates along")]
+    rules: list[Rule] = []
+    for parallel in _parallels(node, numbers, node.operands[count], node.operands[-1]):
+        rule, _, free = _describe(
+            node, ScatterRule, numbers, parallel, indices=count, wholes=inputs + results, windows=updates
+        )
+        if name is None:
+            rules.append(replace(rule, whole=rule.whole | free))
+        else:
+            verb = "combines updates along"
+            rules.append(replace(rule, reduced=free, reduction=name, once=(0,), linear=linear, verb=verb))
+    return rules

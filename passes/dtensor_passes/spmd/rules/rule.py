@@ -65,6 +65,8 @@ class Rule(Factors):
     """What the op does to a reduction factor, for the reason of the collective that finishes it."""
     halo_side: str | None = None
     """Which operand is exchanged, where another rule of the same op exchanges the other."""
+    changes_random_bits: bool = False
+    """Whether the values depend on the sharding, so that the rule is used only if the user asks."""
     has_effects: bool = False
     everywhere: bool = False
     """Replicas would compute different values, so one computes and the results are pending over the others."""

@@ -1,4 +1,4 @@
-"""Pooling and its gradient."""
+"""Pooling and its gradient, and running reductions."""
 
 from __future__ import annotations
 
@@ -6,8 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dtensor_dialect import axes as ax
+from dtensor_dialect.sharding import Shape
 
-from ...planners.window import LocalWindow, Window, split_inputs, split_outputs
+from ...planners.cost import Transfer
+from ...planners.factors import Dims
+from ...planners.pending import Operation, commutes_with_sum
+from ...planners.window import LocalWindow, Window, ceil_div, split_inputs, split_outputs
 from ..graph import Node
 from .book import rules_for, table_for
 from .rule import Choice, Halo, Rule
@@ -40,12 +44,17 @@ class WindowRule(Rule):
         return {d: split(self.windows[d], ax.count(choice.axes[d])) for d in sharded}
 
 
-def _rule(node: Node, kind: type[WindowRule], windows: tuple[Window, ...], inputs: int, whole: set[int]) -> list[Rule]:
+def _dimensions(node: Node) -> tuple[Shape, tuple[Dims, ...], tuple[Dims, ...]]:
+    """A factor for each dimension, in all tensors but the initial values."""
     table, tensors = table_for(node), [t for t, value in enumerate(node.operands + node.results) if value.shape]
     for d, size in enumerate(node.results[0].shape):
         table.add(size, *((t, d) for t in tensors))
+    return table.split(len(node.operands))
+
+
+def _rule(node: Node, kind: type[WindowRule], windows: tuple[Window, ...], inputs: int, whole: set[int]) -> list[Rule]:
     elastic = frozenset((i, d) for i in range(inputs) for d, w in enumerate(windows) if not is_pointwise(w))
-    return [kind(*table.split(len(node.operands)), windows=windows, elastic=elastic, whole=frozenset(whole))]
+    return [kind(*_dimensions(node), windows=windows, elastic=elastic, whole=frozenset(whole))]
 
 
 class ReduceWindowRule(WindowRule):
@@ -54,10 +63,42 @@ class ReduceWindowRule(WindowRule):
         return [Halo(i, d, choice.axes[d], w.input) for i in range(len(self.results)) for d, w in local]
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class RunningRule(Rule):
+    """Of a window that takes in all earlier elements along `dim`, or all later ones. Factor `d` is dimension `d`."""
+
+    dim: int
+    backward: bool
+
+    def traffic(self, node: Node, choice: Choice) -> list[Transfer]:
+        axes = choice.axes[self.dim]
+        tile = ceil_div(self.sizes[self.dim], ax.count(axes))
+        totals = (value.tensor.shard_bytes(sharding) // tile for value, sharding in zip(node.results, choice.results))
+        return [Transfer("all_gather", axes, size) for size in totals if axes]
+
+
+def _running(node: Node, windows: tuple[Window, ...]) -> RunningRule | None:
+    moving = [d for d, w in enumerate(windows) if not is_pointwise(w)]
+    if len(moving) != 1:
+        return None
+    w = windows[moving[0]]
+    backward = w == Window(w.size, w.kernel, w.size, high=w.kernel - 1)
+    if w.kernel < w.size or not (backward or w == Window(w.size, w.kernel, w.size, low=w.kernel - 1)):
+        return None
+    for operand, result in zip(node.operands, node.results):
+        if operand.tensor is not result.tensor or not commutes_with_sum(Operation.ADD, result.tensor.dtype):
+            return None
+    return RunningRule(*_dimensions(node), dim=moving[0], backward=backward)
+
+
 @rules_for("reduce_window", "window_dimensions window_strides base_dilations window_dilations padding")
 def reduce_window(node: Node) -> list[Rule]:
-    """Any dimension; each device fetches the halo that its windows read."""
-    return _rule(node, ReduceWindowRule, _windows(node, node.results[0].shape), len(node.results), set())
+    """Any dimension; each device fetches the halo that its windows read. In a running sum, product, maximum or the
+    like, in either direction, only each part's total is exchanged."""
+    windows = _windows(node, node.results[0].shape)
+    if running := _running(node, windows):
+        return [running]
+    return _rule(node, ReduceWindowRule, windows, len(node.results), set())
 
 
 class SelectAndScatterRule(WindowRule):

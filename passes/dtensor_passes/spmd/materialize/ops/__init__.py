@@ -14,12 +14,14 @@ from .dynamic import emit_dynamic_slice, emit_dynamic_update
 from .elementwise import emit_broadcast, emit_constant, emit_identity, emit_iota, emit_local
 from .fft import emit_fft
 from .indexing import emit_gather, emit_scatter
-from .random import emit_rng
+from .ragged import emit_ragged_dot
+from .random import emit_counted_bits, emit_rng, emit_shard_stream
 from .reduce import emit_reduce, emit_two_stages
 from .reshape import emit_shifting
+from .shift import emit_roll, emit_shifted_slice, emit_shifted_update
 from .sort import emit_cut_sort, emit_top_k
 from .splice import emit_reverse, emit_splice
-from .window import emit_reduce_window, emit_select_and_scatter
+from .window import emit_reduce_window, emit_running, emit_select_and_scatter
 
 Emitter = Callable[[Site, Any], Sequence[ir.Value]]
 
@@ -34,15 +36,22 @@ _EMITTERS: dict[type, Emitter] = {
     rules.fft.FftRule: emit_fft,
     rules.indexing.GatherRule: emit_gather,
     rules.indexing.ScatterRule: emit_scatter,
+    rules.ragged.RaggedDotRule: emit_ragged_dot,
+    rules.random.CounterRule: emit_counted_bits,
     rules.random.RngRule: emit_rng,
+    rules.random.ShardStreamRule: emit_shard_stream,
     rules.reduce.ReduceRule: emit_reduce,
     rules.reduce.TwoStageRule: emit_two_stages,
     rules.reshape.ShiftingRule: emit_shifting,
+    rules.shift.RollRule: emit_roll,
+    rules.shift.ShiftedSliceRule: emit_shifted_slice,
+    rules.shift.ShiftedUpdateRule: emit_shifted_update,
     rules.sort.CutSortRule: emit_cut_sort,
     rules.sort.TopKRule: emit_top_k,
     rules.splice.ReverseRule: emit_reverse,
     rules.splice.SpliceRule: emit_splice,
     rules.window.ReduceWindowRule: emit_reduce_window,
+    rules.window.RunningRule: emit_running,
     rules.window.SelectAndScatterRule: emit_select_and_scatter,
 }
 

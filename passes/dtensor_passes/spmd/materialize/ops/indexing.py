@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from dtensor_dialect import axes as ax
 from dtensor_dialect._jaxlib import ir
 
 from ....emit.local import element_of, identity, shape_of
@@ -17,9 +18,15 @@ from .dynamic import clamped
 
 class _LocalIndices(NamedTuple):
     indices: ir.Value
-    """Counted from the start of this device's shard."""
+    """Counted from the start of this device's shard, with its margins."""
     inside: ir.Value | None
     """Whether each falls inside the shard; None if all do."""
+
+
+def _margins(site: Site, rule: IndexedRule) -> list[int]:
+    """How far a window that reaches into this device's tile may overhang it, along each dimension."""
+    shape, axes = site.node.operands[0].shape, site.choice.axes
+    return [window - 1 if axes[d] and window < shape[d] else 0 for d, window in enumerate(rule.window)]
 
 
 def _local_indices(site: Site, rule: IndexedRule, clamp: bool) -> _LocalIndices | None:
@@ -32,7 +39,7 @@ def _local_indices(site: Site, rule: IndexedRule, clamp: bool) -> _LocalIndices 
     dim = rule.vector_dim
     before, after = shape_of(x)[:dim], shape_of(x)[dim + 1 :]
     x, part_shape = b.reshape(x, [*before, len(rule.mapped), *after]), [*before, 1, *after]
-    parts, inside = [], None
+    parts, inside, margins = [], None, _margins(site, rule)
     for component, d in enumerate(rule.mapped):
         if d in rule.parallel and axes[d]:
             parts.append(b.iota(part_shape, rule.parallel[d]))
@@ -41,10 +48,14 @@ def _local_indices(site: Site, rule: IndexedRule, clamp: bool) -> _LocalIndices 
         cut = bool(axes[d]) and rule.window[d] != size
         part = b.block(x, [component if e == dim else 0 for e in range(len(part_shape))], part_shape)
         part = clamped(b, part, 0, size - rule.window[d]) if clamp else clamped(b, part, -size, size)
+        if margins[d] and not clamp:  # A window that overhangs the whole operand is skipped, not cut.
+            fits = b.both(b.compare("GE", part, b.index(0)), b.compare("LE", part, b.index(size - rule.window[d])))
+            part = b.select(fits, part, b.fill(part_shape, b.i32, -size))
         if cut:
-            part = b.like("subtract", part, b.broadcast(b.index(b.coordinate(axes[d], shard[d])), part_shape, []))
+            start = b.lookup(axes[d], [t * shard[d] - margins[d] for t in range(ax.count(axes[d]))])
+            part = b.like("subtract", part, b.broadcast(b.index(start), part_shape, []))
         if cut or (axes[d] and not clamp):
-            flat, last = b.reshape(part, before + after), max(0, shard[d] - rule.window[d])
+            flat, last = b.reshape(part, before + after), max(0, shard[d] + 2 * margins[d] - rule.window[d])
             inside = b.both(inside, b.both(b.compare("GE", flat, b.index(0)), b.compare("LE", flat, b.index(last))))
             if math.prod(part_shape) == 1:
                 part = clamped(b, part, 0, last)
@@ -53,7 +64,9 @@ def _local_indices(site: Site, rule: IndexedRule, clamp: bool) -> _LocalIndices 
 
 
 def emit_gather(site: Site, rule: GatherRule) -> Sequence[ir.Value]:
-    b, x = site.b, site.operands[0]
+    b, element, margins = site.b, element_of(site.operands[0]), _margins(site, rule)
+    nothing = identity("Add", element)
+    x = b.pad(site.operands[0], margins, margins, value=b.scalar(element, nothing) if any(margins) else None)
     attrs = {"slice_sizes": array(list(map(min, rule.window, shape_of(x))))}
     local = _local_indices(site, rule, clamp=True)
     if local is None:
@@ -61,8 +74,8 @@ def emit_gather(site: Site, rule: GatherRule) -> Sequence[ir.Value]:
     (result,) = site.clone([x, local.indices], **attrs, indices_are_sorted=ir.BoolAttr.get(False))
     if local.inside is None:
         return [result]
-    nothing = b.fill(site.shape, element_of(x), identity("Add", element_of(x)))
-    return [b.select(b.broadcast(local.inside, site.shape, rule.batch_dims), result, nothing)]
+    inside = b.broadcast(local.inside, site.shape, rule.batch_dims)
+    return [b.select(inside, result, b.fill(site.shape, element, nothing))]
 
 
 def emit_scatter(site: Site, rule: ScatterRule) -> Sequence[ir.Value]:
@@ -75,7 +88,10 @@ def emit_scatter(site: Site, rule: ScatterRule) -> Sequence[ir.Value]:
     if local or not site.choice.operands[rule.indices].is_even(site.node.operands[rule.indices].shape):
         # Indices that were clamped, or are in padding, may repeat and be out of order.
         attrs = dict.fromkeys(("indices_are_sorted", "unique_indices"), ir.BoolAttr.get(False))
-    results = site.clone(operands, None, **attrs)
+    margins, count = _margins(site, rule), len(rule.results)
+    widened = [b.pad(x, margins, margins) for x in operands[:count]]
+    results = site.clone(widened + operands[count:], shape_of(widened[0]), **attrs)
+    results = [b.block(x, margins, site.shape) for x in results]
     if local and local.inside is not None and math.prod(shape_of(local.inside)) == 1:
         # A lone index was clamped: XLA miscompiles one that misses a shard which was itself made by slicing.
         inside = b.broadcast(b.reshape(local.inside, []), site.shape, [])

@@ -1,0 +1,90 @@
+"""Ragged dots: products in which consecutive groups along one dimension of the left operand are treated apart.
+
+[m, k], [g, k, n] -> [m, n]      the rows of each group meet that group's matrix
+[m, k], [k, n] -> [g, m, n]      each group of the contracted dimension gives a matrix of its own
+[b, m, k], [b, k, n] -> [b, m, n]      the groups are of a batch dimension, and change nothing
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from dtensor_dialect.sharding import Shape
+
+from ...planners.factors import FactorTable
+from ..graph import Node
+from .book import rules_for
+from .rule import Choice, Rule, can_contract
+
+_LHS, _RHS, _SIZES, _RESULT = range(4)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class RaggedDotRule(Rule):
+    """The last dimension of the groups' sizes is never split, since each device needs all that come before its own."""
+
+    ragged: int
+    """The factor that is divided into groups."""
+    groups: int | None
+    """The factor that counts them, unless they are of a batch dimension."""
+
+    def flops(self, node: Node, choice: Choice) -> int:
+        """Each element of the ragged dimension is in only one group. The groups are taken to be equally long."""
+        flops = super().flops(node, choice)
+        return flops if self.groups is None else flops // self.sizes[self.groups]
+
+
+def ragged_dot_rule(numbers: Mapping[str, Any], shapes: Sequence[Shape]) -> RaggedDotRule:
+    """For these dimension numbers, and the shapes of the three operands and the result."""
+    lhs, rhs, sizes, _ = shapes
+    batch, summed = numbers["lhs_batching_dimensions"], numbers["lhs_contracting_dimensions"]
+    rhs_batch, rhs_summed = numbers["rhs_batching_dimensions"], numbers["rhs_contracting_dimensions"]
+    (ragged,), rhs_groups = numbers["lhs_ragged_dimensions"], numbers["rhs_group_dimensions"]
+    free = tuple(d for d in range(len(lhs)) if d not in batch + summed)
+    rhs_free = [d for d in range(len(rhs)) if d not in rhs_batch + rhs_summed + rhs_groups]
+
+    # The sizes may differ along the batch dimensions, and along those of the ragged one's kind that come before it.
+    alike = batch + summed if ragged in summed else batch + free
+    varying = alike[: alike.index(ragged)] if len(sizes) > 1 else ()
+    first = 1 if ragged in summed else 0  # of the result's dimensions, after its groups
+    places: dict[int, list[tuple[int, int]]] = {d: [(_LHS, d)] for d in range(len(lhs))}
+    for d, other in zip(batch + summed, rhs_batch + rhs_summed):
+        places[d].append((_RHS, other))
+    for position, d in enumerate(batch + free, first):
+        places[d].append((_RESULT, position))
+    for position, d in enumerate(varying):
+        places[d].append((_SIZES, position))
+
+    table = FactorTable(*shapes)
+    for d, size in enumerate(lhs):  # So factor `d` is dimension `d` of the left operand.
+        table.add(size, *places[d])
+    for position, d in enumerate(rhs_free, first + len(batch + free)):
+        table.add(rhs[d], (_RHS, d), (_RESULT, position))
+    groups, reduced = None, set(summed)
+    if ragged in summed:
+        groups = table.add(sizes[-1], (_RESULT, 0))
+    elif rhs_groups:
+        groups = table.add(sizes[-1], (_RHS, rhs_groups[0]))
+        reduced.add(groups)
+    # A device's groups are shifted to the start of the ragged dimension, which needs one offset for all of a tensor.
+    whole = {groups} if varying and groups is not None else set()
+    return RaggedDotRule(
+        *table.split(3),
+        reduced=frozenset(reduced),
+        whole=frozenset(whole),
+        heavy=True,
+        verb="contracts",
+        ragged=ragged,
+        groups=groups,
+    )
+
+
+@rules_for("chlo.ragged_dot", "ragged_dot_dimension_numbers")
+def ragged_dot(node: Node) -> list[Rule]:
+    """As a dot, and it stays one grouped product. Where the ragged dimension or the groups are split, each device cuts
+    the groups' sizes down to its own part."""
+    shapes = [value.shape for value in node.operands + node.results]
+    rule = ragged_dot_rule(node.attributes["ragged_dot_dimension_numbers"], shapes)
+    return [rule if can_contract(node) else replace(rule, whole=rule.whole | rule.reduced)]
