@@ -1,7 +1,6 @@
 """Random ops of every family, for random programs.
 
-Each takes a `Draw` and an array, and returns arrays. Values stay whole numbers, so that reordered sums are exact and
-comparisons, ties and indices agree. `LAST` ops are not exact, and only end a program.
+Each takes a `Draw` and an array, and returns arrays. Its decorator says which programs may use it.
 """
 
 import math
@@ -11,20 +10,35 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-OPS, LAST = [], []
+MOVES, ARITHMETIC, ORDERED, LAST_OF_MOVES, LAST = [], [], [], [], []
 
 
-def op(function):
-    OPS.append(function)
-    return function
+def listed_in(ops, weight=1):
+    def decorate(function):
+        ops.extend([function] * weight)
+        return function
+
+    return decorate
 
 
-def last(function):
-    LAST.append(function)
-    return function
+moves = listed_in(MOVES)  # It hands on elements of any type as they are.
+arithmetic = listed_in(ARITHMETIC)  # It keeps whole numbers whole, complex ones too.
+ordered = listed_in(ORDERED)  # It keeps whole numbers whole, and needs them to be real.
+last = listed_in(LAST)  # It ends a program of real whole numbers, since its result is something else.
 
 
-@op
+def total(x, dims):
+    """Unlike `jnp.sum`, it keeps a narrow type."""
+    return lax.reduce(x, np.zeros((), x.dtype), lax.add, dims)
+
+
+def extremes(x):
+    if jnp.issubdtype(x.dtype, jnp.integer):
+        return np.array([jnp.iinfo(x.dtype).min, jnp.iinfo(x.dtype).max], x.dtype)
+    return np.array([-np.inf, np.inf], x.dtype)
+
+
+@ordered
 def elementwise(d, x):
     y = d.like(x)
     return d.pick(
@@ -35,16 +49,16 @@ def elementwise(d, x):
         lambda: x + 3,
         lambda: jnp.maximum(x, y) * jnp.sign(y),
         lambda: jnp.where(x > y, x, 1),
-        lambda: lax.clamp(-2.0, x, 2.0),
+        lambda: lax.clamp(d.number(-2), x, d.number(2)),
         lambda: (x.astype(jnp.int32) // 2).astype(x.dtype),
         lambda: x + lax.broadcasted_iota(x.dtype, x.shape, d.int(0, x.ndim - 1)) if x.ndim else x,
-        lambda: x + np.arange(x.size, dtype=x.dtype).reshape(x.shape) % 5,
+        lambda: x + d.number(np.arange(x.size).reshape(x.shape) % 5),
         lambda: lax.bitcast_convert_type(x.astype(jnp.int32), jnp.uint8).astype(x.dtype),
         lambda: lax.optimization_barrier((x, y))[0],
     )()
 
 
-@op
+@arithmetic
 def broadcast(d, x):
     if x.ndim > 3:
         return x
@@ -53,12 +67,12 @@ def broadcast(d, x):
     return wide + d.like(wide) if d.flip() else wide
 
 
-@op
+@moves
 def transpose(d, x):
     return x.transpose(d.order(x.ndim))
 
 
-@op
+@moves
 def reshape(d, x):
     shape, left = [], x.size
     while len(shape) < d.int(0, 3):
@@ -67,7 +81,7 @@ def reshape(d, x):
     return x.reshape(*shape, left)
 
 
-@op
+@arithmetic
 def dot(d, x):
     order = d.order(x.ndim)
     cut = sorted(d.int(0, x.ndim) for _ in range(2))
@@ -80,25 +94,28 @@ def dot(d, x):
     theirs = [mixed.index(i) for i in range(len(batch + summed))]
     numbers = ((summed, theirs[len(batch) :]), (batch, theirs[: len(batch)]))
     z = lax.dot_general(x, y, numbers) if d.flip() else lax.dot_general(y, x, [pair[::-1] for pair in numbers])
-    return d.pick(lambda: z, lambda: (z * 2).sum(d.subset(z.ndim)), lambda: z + d.like(z))()
+    return d.pick(lambda: z, lambda: total(z * 2, d.subset(z.ndim)), lambda: z + d.like(z))()
 
 
-@op
+def add_and_min(a, b):
+    return a[0] + b[0], lax.min(a[1], b[1])
+
+
+@ordered
 def reduce(d, x):
     dims = d.subset(x.ndim)
     return d.pick(
-        lambda: x.sum(dims) + d.like(x).sum(dims),
-        lambda: lax.reduce(x, 5.0, lax.add, dims),
+        lambda: total(x, dims) + total(d.like(x), dims),
+        lambda: lax.reduce(x, d.number(5), lax.add, dims),
         lambda: lax.reduce(x, d.new(()), lax.max, dims),
         lambda: x.min(dims),
         lambda: jnp.where(x > 2, -1.0, 1.0).prod(dims),
         lambda: (x > 1).any(dims),
-        lambda: (x > -3).all(dims),
+        lambda: (x != 3).all(dims),
         lambda: lax.reduce(x.astype(jnp.int32), 0, lax.bitwise_xor, dims),
         lambda: lax.reduce(x.astype(jnp.int32), -1, lax.bitwise_and, dims),
         lambda: x.argmax(dims[0]) if dims else x,
-        lambda: lax.reduce((x, d.like(x)), (1.0, 9.0), lambda a, b: (a[0] + b[0], lax.min(a[1], b[1])), dims),
-        lambda: jnp.cumsum(x, dims[0], dtype=x.dtype) if dims else x,
+        lambda: lax.reduce((x, d.like(x)), (d.number(1), d.number(9)), add_and_min, dims),
     )()
 
 
@@ -117,7 +134,7 @@ def window(d, size, most=4):
             return kernel, stride, padding, base, dilation
 
 
-@op
+@ordered
 def pool(d, x):
     if not x.ndim:
         return x
@@ -125,13 +142,13 @@ def pool(d, x):
     windows = [window(d, n) if i in windowed else (1, 1, (0, 0), 1, 1) for i, n in enumerate(x.shape)]
     if all(w[:2] == (1, 1) for w in windows):  # XLA aborts on a window of one element that only crops.
         windows = [(1, 1, tuple(max(p, 0) for p in padding), *rest) for _, _, padding, *rest in windows]
-    init, combine = d.pick((0.0, lax.add), (-np.inf, lax.max))
-    return jnp.maximum(lax.reduce_window(x, init, combine, *zip(*windows)), -9)
+    init, combine = d.pick((d.number(0), lax.add), (extremes(x)[0], lax.max))
+    return jnp.maximum(lax.reduce_window(x, init, combine, *zip(*windows)), d.number(-9 if x.dtype.kind != "u" else 0))
 
 
-@op
+@ordered
 def pool_gradient(d, x):
-    if not x.ndim:
+    if not x.ndim or x.dtype.kind != "f":
         return x
     windowed = d.subset(x.ndim)[:2]
     kernel = [d.int(1, min(n, 4)) if i in windowed else 1 for i, n in enumerate(x.shape)]
@@ -142,7 +159,7 @@ def pool_gradient(d, x):
     return back(d.like(y))[0]
 
 
-@op
+@ordered
 def convolution(d, x):
     x = x if x.ndim in (3, 4) else d.new(d.shape(d.int(3, 4)))
     rank, (batch, features, *spatial) = x.ndim - 2, x.shape
@@ -159,20 +176,20 @@ def convolution(d, x):
     return lax.conv_general_dilated(x, y, strides, padding, base, dilation, numbers, *groups.values())
 
 
-@op
+@moves
 def slice_(d, x):
     bounds = [sorted((d.int(0, n - 1), d.int(0, n - 1))) if d.flip() else (0, n - 1) for n in x.shape]
     return lax.slice(x, [a for a, _ in bounds], [b + 1 for _, b in bounds], [d.pick(1, 1, 1, 2, 3) for _ in x.shape])
 
 
-@op
+@moves
 def pad(d, x):
     edges = [(d.int(-(n - 1) // 2 + (n % 2 == 0), 4), d.int(-((n - 1) // 2), 4), d.pick(0, 0, 1, 2)) for n in x.shape]
-    value = d.new(()) if d.flip() else jnp.float32(d.pick(0, 7))
+    value = d.new(()) if d.flip() else d.number(d.pick(0, 1))
     return lax.pad(x, value, [edge if d.flip() else (0, 0, 0) for edge in edges])
 
 
-@op
+@moves
 def concatenate(d, x):
     if not x.ndim:
         return x
@@ -184,11 +201,11 @@ def concatenate(d, x):
         lambda: jnp.concatenate([x, x], dim),
         lambda: jnp.roll(x, d.int(1, 9), dim),
         lambda: jnp.pad(x, edges, d.pick("wrap", "reflect", "edge")),
-        lambda: lax.slice_in_dim(jnp.pad(x, edges, constant_values=4), 0, x.shape[dim], axis=dim),
+        lambda: lax.slice_in_dim(jnp.pad(x, edges, constant_values=d.number(1)), 0, x.shape[dim], axis=dim),
     )()
 
 
-@op
+@moves
 def reverse(d, x):
     return lax.rev(x, d.subset(x.ndim))
 
@@ -200,13 +217,13 @@ def starts(d, x):
     return [kind(d.int(0, n)) if d.flip() else d.indices((), n).astype(kind) for n in x.shape]
 
 
-@op
+@moves
 def dynamic_slice(d, x):
     sizes = [d.pick(n, 1, d.int(1, n)) for n in x.shape]
     return lax.dynamic_slice(x, starts(d, x), sizes, allow_negative_indices=False) if x.ndim else x
 
 
-@op
+@moves
 def dynamic_update(d, x):
     update = d.new([d.pick(n, 1, d.int(1, n)) for n in x.shape])
     return lax.dynamic_update_slice(x, update, starts(d, x), allow_negative_indices=False)
@@ -237,7 +254,7 @@ def indexing(d, x):
     return jnp.concatenate(parts, -1), numbers, sizes, shape
 
 
-@op
+@moves
 def gather(d, x):
     if not x.ndim:
         return x
@@ -245,18 +262,101 @@ def gather(d, x):
     return lax.gather(x, indices, lax.GatherDimensionNumbers(*numbers), sizes, mode="promise_in_bounds")
 
 
-@op
+@ordered
 def scatter(d, x):
     if not x.ndim:
         return x
     indices, numbers, _, shape = indexing(d, x)
-    kind = d.pick(lax.scatter_add, lax.scatter_add, lax.scatter_max, lax.scatter_min, lax.scatter_sub, lax.scatter)
-    updates = jnp.full(shape, 8, x.dtype) if kind is lax.scatter else d.new(shape)
+    kind = d.pick(lax.scatter_add, lax.scatter_add, lax.scatter_max, lax.scatter_min, lax.scatter_sub)
+    updates = d.new(shape)
     x = jnp.zeros_like(x) if d.int(0, 3) == 0 else x
     return kind(x, indices, updates, lax.ScatterDimensionNumbers(*numbers), mode="promise_in_bounds")
 
 
-@op
+@moves
+def overwrite(d, x):
+    """All updates are alike, since it is open which of two lands on one element."""
+    if not x.ndim:
+        return x
+    indices, numbers, _, shape = indexing(d, x)
+    updates = lax.broadcast(d.new(()), shape)
+    return lax.scatter(x, indices, updates, lax.ScatterDimensionNumbers(*numbers), mode="promise_in_bounds")
+
+
+@listed_in(MOVES, 2)
+def look_up(d, x):
+    """Rows of a table, which its shards can add up from zeros and the rows that they have."""
+    table = x if x.ndim in (1, 2, 3) else d.new(d.shape(2))
+    rows, size = d.dim(table), d.int(1, 6)
+    if d.int(0, 3) == 0:
+        return lax.dynamic_index_in_dim(table, d.indices((), table.shape[rows]), rows, allow_negative_indices=False)
+    return jnp.take(table, d.indices(d.pick((size,), (2, size)), table.shape[rows]), rows, mode="clip")
+
+
+@moves
+def negate(d, x):
+    is_signed = jnp.issubdtype(x.dtype, jnp.number) and d.number(-1) != d.number(1) and d.number(-1).real < 0
+    return lax.neg(x) if is_signed else x
+
+
+@moves
+def select(d, x):
+    return lax.select(d.indices(d.pick(x.shape, ()), 2) > 0, x, d.like(x))
+
+
+@moves
+def repeat(d, x):
+    return lax.broadcast(x, (d.int(1, 4),)) if x.ndim < 4 else x
+
+
+@moves
+def roll(d, x):
+    if not x.ndim:
+        return x
+    dims = d.subset(x.ndim)[:2]
+    return d.pick(
+        lambda: jnp.roll(x, [d.int(-9, 9) for _ in dims], dims),
+        lambda: jnp.roll(x, d.indices((), 2 * x.shape[dims[0]]), dims[0]),
+    )()
+
+
+@moves
+def diagonal(d, x):
+    if x.ndim < 2:
+        return x
+    first, second = d.order(x.ndim)[:2]
+    offset = d.int(1 - x.shape[first], x.shape[second] - 1) if d.flip() else 0
+    if d.setting.only_moves:  # `jnp.diagonal` may add zeros.
+        steps = np.arange(min(x.shape[first], x.shape[second]))
+        return jnp.moveaxis(x, (first, second), (0, 1))[steps, steps]
+    return d.pick(jnp.diagonal, jnp.trace)(x, offset, first, second)
+
+
+@moves
+def carry(d, x):
+    """Two values that change places in a loop."""
+    inner = d.frozen(x)
+    return lax.fori_loop(0, d.int(0, 3), lambda _, two: (two[1], reverse(inner, two[0])), (x, d.like(x)), unroll=False)
+
+
+@ordered
+def cumulative(d, x):
+    kind = d.pick(lax.cumsum, lax.cumsum, lax.cummax, lax.cummin)
+    return kind(x, d.dim(x), reverse=d.flip()) if x.ndim else x
+
+
+@ordered
+def ragged_dot(d, x):
+    x = x if x.ndim == 2 else d.new(d.shape(2))
+    groups, columns = d.int(1, 4), d.size()
+    sizes = jnp.clip(d.indices((groups,), x.shape[0] // groups + 1), 0, x.shape[0] // groups)
+    if d.flip():
+        return lax.ragged_dot(x, d.new((groups, x.shape[1], columns)), sizes)
+    numbers = lax.RaggedDotDimensionNumbers((((0,), (0,)), ((), ())), [0], [])
+    return lax.ragged_dot_general(x, d.new((x.shape[0], columns)), sizes, numbers)
+
+
+@ordered
 def sort(d, x):
     if not x.ndim:
         return x
@@ -267,12 +367,12 @@ def sort(d, x):
     return d.pick(
         lambda: results,
         lambda: [lax.slice_in_dim(result, 0, k, axis=dim) for result in results],
-        lambda: lax.top_k(d.pick(keys, jnp.where(x > 0, x, -np.inf)), d.int(1, x.shape[-1]))[1],
+        lambda: lax.top_k(d.pick(keys, jnp.where(x > 0, x.astype(jnp.float32), -np.inf)), d.int(1, x.shape[-1]))[1],
         lambda: lax.top_k(keys, d.int(1, x.shape[-1])),
     )()
 
 
-@op
+@ordered
 def loop(d, x):
     step, y = d.pick(elementwise, reverse, reduce_and_spread), d.like(x)
     carried = d.pick(x, jnp.zeros_like(x))
@@ -280,24 +380,17 @@ def loop(d, x):
 
     def body(i, value):
         result = step(inner, y if inner.flip() else value)
-        return value + ((result if result.shape == x.shape else y) + i)
+        return value + (d.cast(result if result.shape == x.shape else y) + d.cast(i))
 
     return lax.fori_loop(0, d.int(0, 3), body, carried, unroll=False)
 
 
-@op
-def running_sum(d, x):
-    """As the gradient of a weight that every step of a recurrence uses."""
-    dims, y = d.subset(x.ndim), d.like(x)
-    start = d.pick(lambda: d.new(x.sum(dims).shape), lambda: x.sum(dims) * 0, lambda: y.sum(dims))()
-    return lax.fori_loop(0, d.int(0, 3), lambda i, total: total + ((x + i) * y).sum(dims), start, unroll=False)
-
-
 def reduce_and_spread(d, x):
-    return jnp.broadcast_to(x.sum(d.subset(x.ndim), keepdims=True), x.shape)
+    dims = d.subset(x.ndim)
+    return jnp.broadcast_to(lax.expand_dims(total(x, dims), dims), x.shape)
 
 
-@op
+@ordered
 def branch(d, x):
     inner = d.frozen(x, d.like(x))
     return lax.switch(
@@ -307,43 +400,73 @@ def branch(d, x):
     )
 
 
-@op
+@ordered
 def random_bits(d, x):
     key = jax.random.key(d.indices((), 9), impl=d.pick("rbg", "threefry2x32") if d.int(0, 5) == 0 else "rbg")
     return x + (jax.random.bits(key, x.shape) % 4).astype(x.dtype)
 
 
-@op
+@arithmetic
 def empty(d, x):
     if not x.ndim:
         return x
     nothing = lax.slice_in_dim(x, 0, 0, axis=0)
-    return lax.concatenate([nothing, x], 0) + nothing.sum(0)
+    return lax.concatenate([nothing, x], 0) + total(nothing, (0,))
 
 
-@last
+def rounded(d, x):
+    """For an op whose result is compared with a tolerance."""
+    d.is_exact = False
+    return x.astype(jnp.float32)
+
+
+@listed_in(LAST, 2)
 def fft(d, x):
     if not x.ndim:
         return x
-    return d.pick(jnp.fft.fft, jnp.fft.rfft, jnp.fft.ifft)(x)
+    transform = d.pick(jnp.fft.fftn, jnp.fft.rfftn, jnp.fft.ifftn, jnp.fft.irfftn)
+    dims = d.subset(x.ndim)[:3]
+    return transform(rounded(d, x), axes=dims) if x.shape[dims[-1]] > 1 else x
 
 
 @last
 def narrow_floats(d, x):
-    return jnp.tanh(x).astype(d.pick(jnp.bfloat16, jnp.float16)).max(d.subset(x.ndim))
+    return jnp.tanh(rounded(d, x)).astype(d.pick(jnp.bfloat16, jnp.float16)).max(d.subset(x.ndim))
 
 
 @last
 def softmax(d, x):
-    return jax.nn.softmax(x, d.subset(x.ndim))
+    return jax.nn.softmax(rounded(d, x), d.subset(x.ndim))
 
 
-@last
+@listed_in(LAST, 2)
 def linear_algebra(d, x):
-    x = x if x.ndim > 1 else d.new(d.shape(3))
+    x = rounded(d, x if x.ndim > 1 else d.new(d.shape(3)))
     n = x.shape[-2]
-    a = jnp.tril(d.new((*x.shape[:-2], n, n))) / 8 + 4 * jnp.eye(n)
-    factor = lax.linalg.cholesky(a @ a.swapaxes(-1, -2)) if d.flip() else a
-    if d.flip():
-        return lax.linalg.triangular_solve(factor, x, left_side=True, lower=True)
-    return lax.linalg.triangular_solve(factor, x.swapaxes(-1, -2), lower=True)
+    noise = jnp.sign(d.new((*x.shape[:-2], n, n))).astype(jnp.float32) / n
+    a = noise + 4 * jnp.eye(n, dtype=jnp.float32)  # far from singular, and with no doubt about the pivots
+    if d.setting.plain or d.flip():
+        factor = lax.linalg.cholesky(a @ a.mT) if d.flip() else jnp.tril(a)
+        if d.flip():
+            return lax.linalg.triangular_solve(factor, x, left_side=True, lower=True)
+        return lax.linalg.triangular_solve(factor, x.mT, lower=True)
+    d.calls_lapack = True
+    return d.pick(
+        lambda: lax.linalg.lu(jnp.roll(a, 1, -2)),
+        lambda: jnp.linalg.solve(a, x),
+        lambda: jnp.linalg.inv(a),
+        lambda: jnp.linalg.qr(a),
+    )()
+
+
+@listed_in(LAST_OF_MOVES)
+def one_rounding(d, x):
+    """Arithmetic that every order gives alike, but which goes wrong if it meets the zeros that mask a fetched row."""
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return x
+    return d.pick(
+        lambda: lax.mul(x, d.number(d.pick(-1, -2, 0.5, 0, 4096, np.inf))),
+        lambda: lax.div(x, d.number(d.pick(-1, 2, 0))),
+        lambda: lax.div(d.number(1), x),
+        lambda: x.astype(d.pick(jnp.float32, jnp.float16, jnp.float8_e4m3fn, jnp.float8_e8m0fnu)),
+    )()

@@ -1,216 +1,281 @@
 """Seeded random programs with random shardings, run partitioned against the unsharded result.
 
-tools/dev python test/random_programs.py --count 10000 [--first SEED] [--show]
+tools/dev python test/random_programs.py --count 20000 [--first SEED]    a line for each seed that fails
+tools/dev python test/random_programs.py --first SEED --show             one program, its inputs and its verdict
 """
 
 import argparse
-import math
+import collections
+import contextlib
+import faulthandler
+import functools
+import gc
+import multiprocessing
 import os
-import random
-import subprocess
+import re
+import signal
 import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
+from typing import NamedTuple
 
-if __name__ == "__main__":  # The programs are tiny, so all their time goes into compiling.
-    QUICK = "backend_optimization_level=0 llvm_disable_expensive_passes=true cpu_use_fusion_emitters=false"
-    os.environ.setdefault("XLA_FLAGS", " ".join(f"--xla_{flag}" for flag in QUICK.split()))
-    os.environ["JAX_PLATFORMS"] = "cpu"
+if __name__ == "__main__":
+    os.environ.update(JAX_PLATFORMS="cpu", OPENBLAS_NUM_THREADS="1")
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxlib.mlir import ir
 
 import dtensor_lower
-from dtensor_dialect.walk import all_ops
-from dtensor_lower._verify.verify import Verifier
-from dtensor_lower.runtime.jobs import run_all
+from dtensor_dialect import hlo_sharding, sdy_sharding
+from dtensor_dialect._jaxlib import make_context
+from dtensor_dialect.errors import diagnostics_to
+from dtensor_dialect.sharding import Sharding
+from dtensor_dialect.walk import ops_named
+from dtensor_lower._verify.compare import first_mismatch, why_blank
+from dtensor_lower._verify.reference import make_reference
+from dtensor_lower._verify.tolerance import Tolerance, result_tolerances
+from dtensor_lower.runtime import shards, xla
 from dtensor_passes.spmd.spmd_partition import SpmdPartition
-from random_ops import LAST, OPS
+from random_draw import Setting
+from random_generator import generate
+from random_regions import define_kernels
 
-MESHES = [(2,), (3,), (4,), (2, 2), (2, 2), (2, 3), (4, 2), (2, 4), (2, 2, 2), (3, 2), (5,), (6,)]
-MAX_ELEMENTS = 6000
-
-
-class Draw:
-    """The random choices of one program. Arrays are made up as ops ask for them, and become its arguments."""
-
-    def __init__(self, rng, supply):
-        self.rng, self.supply, self.values = rng, supply, []
-        self.int, self.even = rng.randint, rng.random() < 0.4
-
-    def pick(self, *options):
-        return self.rng.choice(options)
-
-    def flip(self):
-        return self.rng.random() < 0.5
-
-    def size(self):
-        return self.pick(2, 4, 4, 8, 12) if self.even else self.pick(1, 2, 3, 4, 5, 6, 7, 8, 9, 13)
-
-    def shape(self, rank):
-        return tuple(self.size() for _ in range(rank))
-
-    def order(self, rank):
-        return self.rng.sample(range(rank), rank)
-
-    def subset(self, rank):
-        return tuple(sorted(self.order(rank)[: self.int(min(1, rank), rank)]))
-
-    def new(self, shape):
-        return self.supply(tuple(shape), -3, 4, np.float32)
-
-    def indices(self, shape, size):
-        return self.supply(tuple(shape), -1, size + 1, np.int32)
-
-    def like(self, x):
-        alike = [value for value in self.values if value.shape == x.shape]
-        return self.pick(*alike) if alike and self.flip() else self.new(x.shape)
-
-    def frozen(self, *values):
-        """For the inside of a loop or branch, which uses these values from outside."""
-        inner = Draw(random.Random(self.rng.random()), lambda *_: values[-1])
-        inner.values = list(values)
-        return inner
-
-
-def compute(seed, supply):
-    d = Draw(random.Random(seed), supply)
-    d.values.append(x := d.new(d.shape(d.pick(1, 2, 2, 3, 3, 4))))
-    results = []
-    for _ in range(d.int(1, 4)):
-        made = [value.astype(jnp.float32) for value in jax.tree.leaves(d.pick(*OPS)(d, x))]
-        results += made[:-1] + made[-1:] * (d.int(0, 3) == 0)
-        if made[-1].size > MAX_ELEMENTS or made[-1].ndim > 4:
-            return [*results, made[-1]]
-        d.values.append(made[-1])
-        x = d.values[-1] if d.int(0, 4) else d.pick(*d.values)
-    return [*results, d.pick(*LAST)(d, d.values[-1]) if d.int(0, 7) == 0 else d.values[-1]]
-
-
-def unsharded_program(seed):
-    """The text and the inputs. The first trace finds out which arguments the second will ask for."""
-    rng, inputs = np.random.default_rng(seed), []
-
-    def record(shape, low, high, dtype):
-        inputs.append(rng.integers(low, high, shape).astype(dtype))
-        return jnp.zeros(shape, dtype)
-
-    def replay(*arguments):
-        left = iter(arguments)
-        return compute(seed, lambda *_: next(left))
-
-    jax.eval_shape(lambda: compute(seed, record))
-    function = jax.jit(replay, keep_unused=True)
-    platform = "tpu" if seed % 2 else "cpu"  # They differ in which ops become loops and custom calls.
-    text = function.trace(*inputs).lower(lowering_platforms=(platform,)).as_text()
-    return (
-        text if "custom_call" not in text else function.trace(*inputs).lower(lowering_platforms=("tpu",)).as_text()
-    ), inputs
-
-
-def annotate(module, rng, sizes, shardy):
-    devices = math.prod(sizes)
-    orders = [list(range(devices))] * 5 + [rng.sample(range(devices), devices)]
-
-    def sharding(type_, boundary):
-        dims = [[] for _ in type_.shape]
-        for axis in rng.sample(range(len(sizes)), len(sizes)):
-            if dims and rng.random() < 0.8:
-                rng.choice(dims).append(axis)
-        if shardy:
-            opened = ["?"] * (not boundary and rng.random() < 0.2)
-            listed = ", ".join("{" + ", ".join([f'"a{axis}"' for axis in dim] + opened) + "}" for dim in dims)
-            return f"<@{rng.choice(['mesh'] * 9 + ['other'])}, [{listed}]>"
-        if rng.random() < 0.05:
-            return f"{{maximal device={rng.randrange(devices)}}}"
-        used = [axis for dim in dims for axis in dim]
-        ids = np.reshape(rng.choice(orders), sizes).transpose(used + [a for a in range(len(sizes)) if a not in used])
-        grid = [math.prod(sizes[axis] for axis in dim) for dim in dims]
-        grid = ",".join(map(str, [*grid, devices // math.prod(grid)]))
-        return f"{{devices=[{grid}]{','.join(map(str, ids.flat))} last_tile_dim_replicate}}"
-
-    def attribute(types, boundary):
-        texts = [sharding(type_, boundary) for type_ in types]
-        if not shardy:
-            return {"mhlo.sharding": ir.StringAttr.get(texts[0] if len(texts) == 1 else f"{{{', '.join(texts)}}}")}
-        one_mesh = [texts[0].partition(",")[0] + "," + text.partition(",")[2] for text in texts]
-        text = f"#sdy.sharding{texts[0]}" if boundary else f"#sdy.sharding_per_value<[{', '.join(one_mesh)}]>"
-        return {"sdy.sharding": ir.Attribute.parse(text)}
-
-    main, density = ir.SymbolTable(module.operation)["main"], rng.choice([0, 0.1, 0.4])
-    for op in all_ops(module):
-        scalar_region = op.parent and op.parent.name not in ("func.func", "stablehlo.while", "stablehlo.case")
-        if op.name.startswith("stablehlo.") and len(op.results) and not scalar_region and rng.random() < density:
-            ((name, attr),) = attribute([result.type for result in op.results], False).items()
-            op.attributes[name] = attr
-    signature = main.attributes["function_type"].value
-    for key, types in (("arg_attrs", signature.inputs), ("res_attrs", signature.results)):
-        listed = [ir.DictAttr.get(attribute([type_], True) if rng.random() < 0.8 else {}) for type_ in types]
-        main.attributes[key] = ir.ArrayAttr.get(listed)
-    module.operation.attributes["mhlo.num_partitions"] = ir.Attribute.parse(f"{devices} : i32")
-    if shardy:
-        axes = ", ".join(f'"a{axis}"={size}' for axis, size in enumerate(sizes))
-        other = f", device_ids={orders[-1]}" * (orders[-1] != orders[0])
-        for mesh in ir.Module.parse(f"sdy.mesh @mesh = <[{axes}]>\nsdy.mesh @other = <[{axes}]{other}>").body:
-            module.body.append(mesh.operation.clone(False))
+PASSED = "passed"
+# The programs are tiny, so all their time goes into compiling. Excess precision would round two runs differently.
+XLA_OPTIONS = {
+    "xla_backend_optimization_level": 0,
+    "xla_llvm_disable_expensive_passes": True,
+    "xla_cpu_use_fusion_emitters": False,
+    "xla_cpu_parallel_codegen_split_count": 1,
+    "xla_allow_excess_precision": False,
+}
+BATCH, BATCHES_PER_PROCESS, SECONDS_PER_STEP = 10, 100, 120
+WHOLE_NUMBERS_END = 1 << 20  # From here on a result's terms may have been too large for f32 to add exactly.
 
 
 def program(seed):
-    """An annotated module, its inputs, and options for the partitioner."""
-    text, inputs = unsharded_program(seed)
-    rng, module = random.Random(-seed - 1), dtensor_lower.parse(text)
-    with module.context, ir.Location.unknown():
-        annotate(module, rng, rng.choice(MESHES), shardy=rng.random() < 0.4)
-    options = {"halo_side": rng.choice(["lhs", "rhs"]), "strict": True}
-    if rng.random() < 0.4:
-        options |= {"windowed_threshold": 0, "share_limit": 0}
-        options |= {"windowed_unroll": rng.random() < 0.5, "windowed_bidirectional": rng.random() < 0.5}
-    return module, inputs, options
+    """A program of f32 that `verify` and `auto_shard` can take as it is: the module, its inputs, and options."""
+    generated = generate(seed, plain=True)
+    return generated.module, generated.inputs, generated.options
 
 
-def check(seed):
-    module, inputs, options = program(seed)
-    with module.context, ir.Location.unknown():
-        return Verifier(module, SpmdPartition(**options), seed, run_all).run(inputs, 1 << 40)
+class Partitioned(NamedTuple):
+    ours: str
+    reference: str
+    inputs: list[np.ndarray]
+    arguments: list[Sharding]
+    results: list[Sharding]
+    tolerances: list[Tolerance]
+    is_exact: bool
 
 
-def check_in_this_process(seeds):
+@functools.cache
+def _context():
+    return make_context()
+
+
+def lower(module, options):
+    manager = dtensor_lower.PassManager().add(SpmdPartition(**options))
+    with diagnostics_to(lambda _: None):
+        manager.add("optimize-collectives,lower-collectives{target=stablehlo}").run(module)
+    return module
+
+
+def _boundary(module, key, generated, meshes):
+    """The shardings that the partitioned module states, which must be the declared ones."""
+    found, devices = [], generated.setting.devices
+    for index, attributes in enumerate(ir.SymbolTable(module.operation)["main"].attributes[key]):
+        rank = len(attributes["dtensor.global_shape"])
+        stated = hlo_sharding.parse(attributes["dtensor.sharding"].value, rank, devices)
+        if (key, index) in generated.declared:
+            text, reduction = generated.declared[key, index]
+            asked = sdy_sharding.parse(text, meshes).sharding if meshes else hlo_sharding.parse(text, rank, devices)
+            honoured = (stated.tiles(), stated.owner, len(stated.partial)) == (
+                asked.tiles(),
+                asked.owner,
+                len(asked.partial),
+            )
+            assert honoured, f"{key} {index} is {attributes['dtensor.sharding']}, but was declared as {text}"
+            stated = stated.with_partial(stated.partial, reduction)
+        found.append(stated)
+    return found
+
+
+def partition(generated):
+    mesh_ops = ops_named(generated.module, ("sdy.mesh",))
+    meshes = {
+        op.attributes["sym_name"].value: sdy_sharding.SdyMesh.parse(str(op.attributes["mesh"])) for op in mesh_ops
+    }
+    is_unreduced = "unreduced" in str(generated.module)  # Its parts are zeros of either sign.
+    module = lower(generated.module, generated.options)
+    reference = ir.Module.parse(generated.reference, _context())
+    make_reference(reference)
+    return Partitioned(
+        define_kernels(str(module)),
+        str(reference),
+        generated.inputs,
+        _boundary(module, "arg_attrs", generated, meshes),
+        _boundary(module, "res_attrs", generated, meshes),
+        [t._replace(any_zero=t.any_zero or is_unreduced) for t in result_tolerances(reference)],
+        generated.is_exact,
+    )
+
+
+def _merged(modules, devices):
+    """One module that runs them all, side by side: a compilation costs as much to start as a program adds to it."""
+    functions, arguments, calls, results, result_types = [], [], [], [], []
+    for i, text in enumerate(modules):
+        header = re.search(r"func.func (?:public )?@main\((.*)\) -> (.*) \{\n", text)
+        takes, gives = (re.findall(r"tensor<[^<>]*(?:<\w+>)?>", types) for types in header.groups())
+        names = "|".join(re.findall(r"func.func (?:\w+ )?@([\w.$]+)", text))
+        body = text[text.index("{\n") + 2 : text.rindex("}")].replace("func.func public", "func.func")
+        functions.append(re.sub(rf"@({names})(?![\w.$])", rf"@p{i}_\1", body))
+        operands = [f"%a{i}_{n}" for n in range(len(takes))]
+        arguments += [f"{name}: {type_}" for name, type_ in zip(operands, takes)]
+        signature = f"({', '.join(takes)}) -> ({', '.join(gives)})"
+        calls.append(f"%r{i}:{len(gives)} = func.call @p{i}_main({', '.join(operands)}) : {signature}\n")
+        results += [f"%r{i}#{n}" for n in range(len(gives))]
+        result_types += gives
+    return f"""module attributes {{mhlo.num_partitions = {devices} : i32}} {{
+    func.func @main({", ".join(arguments)}) -> ({", ".join(result_types)}) {{
+      {"".join(calls)}
+      return {", ".join(results)} : {", ".join(result_types)}
+    }}
+    {"".join(functions)} }}"""
+
+
+def _step(name):
+    """Leaves a trace for whoever finds this process dead."""
+    print(f"step: {name}", file=sys.stderr, flush=True)
+    if multiprocessing.parent_process():
+        signal.alarm(SECONDS_PER_STEP)
+
+
+def _run(programs, devices):
+    """A verdict for each."""
+    inputs = [array for one in programs for array in one.inputs]
+    _step("reference")
+    try:
+        (want,) = xla.run_per_device(_merged([one.reference for one in programs], 1), [inputs], options=XLA_OPTIONS)
+    except dtensor_lower.Error as error:
+        if len(programs) > 1:
+            raise
+        return [f"skipped: the reference does not run: {error}"]
+    _step("partitioned run")
+    by_device = shards.split_all(inputs, [sharding for one in programs for sharding in one.arguments], devices)
+    got = xla.run_per_device(_merged([one.ours for one in programs], devices), by_device, options=XLA_OPTIONS)
+    results = zip(zip(*got), want)
+    return [_judge(one, [next(results) for _ in one.results]) for one in programs]
+
+
+def _judge(one, results):
+    for index, ((got, want), sharding, tolerance) in enumerate(zip(results, one.results, one.tolerances, strict=True)):
+        sums_rounded = tolerance.any_zero and want.dtype.kind in "fc" and (np.abs(want) > WHOLE_NUMBERS_END).any()
+        if one.is_exact and not sums_rounded:
+            tolerance = tolerance._replace(relative=0)
+        if found := first_mismatch(got, sharding, want, tolerance):
+            where = f"device {found.device} has {found.got} at {list(found.position)}"
+            return f"FAILED: in result {index}, {where}; expected {found.want}"
+    return "skipped: every result is empty or NaN" if all(why_blank(want) for _, want in results) else PASSED
+
+
+def check_batch(seeds):
+    """A verdict for each seed. They must have equally many devices."""
+    verdicts, programs = {}, {}
     for seed in seeds:
-        print("start", seed, flush=True)
+        _step("partitioning")
         try:
-            result = check(seed)
-            verdict = "passed" if result.ok else f"FAILED {result}"
+            programs[seed] = partition(generate(seed, context=_context()))
         except Exception as error:
-            verdict = f"FAILED {type(error).__name__}: {error}"
-        print(seed, " ".join(verdict.split())[:400], flush=True)
-        jax.clear_caches()
+            verdicts[seed] = f"FAILED: {type(error).__name__}: {error}"
+    devices = Setting.of(seeds[0]).devices
+    with contextlib.suppress(dtensor_lower.Error):  # Each is then run alone, to find the one that XLA refuses.
+        if len(programs) > 1:
+            return verdicts | dict(zip(programs, _run(list(programs.values()), devices)))
+    for seed, one in programs.items():
+        try:
+            (verdicts[seed],) = _run([one], devices)
+        except dtensor_lower.Error as error:
+            verdicts[seed] = f"FAILED: {error}"
+    return verdicts
+
+
+def _start_worker(log):
+    os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), 2)
+    faulthandler.disable()
+    gc.freeze()
+    gc.set_threshold(100_000)
+
+
+def _cause_of_death(log):
+    step, _, after = log.rpartition("step: ")[2].partition("\n")
+    cause = re.search(r"Check failed.*|LLVM ERROR.*", after)
+    verdict = "skipped" if step == "reference" else "FAILED"
+    return f"{verdict}: the process crashed or hung in the {step}: {cause[0] if cause else after[-200:]}"
+
+
+def _batches(seeds):
+    by_devices = collections.defaultdict(list)
+    for seed in seeds:
+        batch = by_devices[devices := Setting.of(seed).devices]
+        batch.append(seed)
+        if len(batch) == BATCH:
+            yield by_devices.pop(devices)
+    yield from by_devices.values()
+
+
+def outcomes(seeds):
+    """Each seed with its verdict, batch by batch. XLA may abort or hang, so a replaceable process runs them."""
+    waiting = collections.deque(_batches(seeds))
+    while waiting:
+        with (
+            tempfile.NamedTemporaryFile() as log,
+            ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start_worker, (log.name,)) as worker,
+        ):
+            for _ in range(BATCHES_PER_PROCESS):  # JAX's and XLA's caches only grow.
+                if not waiting:
+                    break
+                batch = waiting.popleft()
+                try:
+                    yield from sorted(worker.submit(check_batch, batch).result().items())
+                except BrokenProcessPool:
+                    if len(batch) == 1:
+                        yield batch[0], _cause_of_death(Path(log.name).read_text(errors="replace"))
+                    else:
+                        waiting.extendleft([seed] for seed in reversed(batch))
+                    break
+
+
+def show(seed):
+    """In this process, with a traceback. `dtensor-run --verify` on the printed program names the first wrong op."""
+    generated = generate(seed, context=_context())
+    inputs = "\n".join(f"arg{i} = {np.array2string(x, threshold=100)}" for i, x in enumerate(generated.inputs))
+    print(generated.module, re.sub(r"(?m)^", "// ", f"{generated.options}\n{inputs}"), sep="", flush=True)
+    (verdict,) = _run([partition(generated)], generated.setting.devices)
+    print("//", verdict)
+    return verdict.startswith("FAILED")
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--count", type=int, default=1)
-    parser.add_argument("--show", action="store_true", help="print the first program, and check it with a traceback")
-    parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--show", action="store_true")
     flags = parser.parse_args()
     if flags.show:
-        print(*program(flags.first)[::2], sep="\n")
-        return print(check(flags.first))
-    seed, end, passed = flags.first, flags.first + flags.count, 0
-    if flags.worker:
-        return check_in_this_process(range(seed, end))
-    while seed < end:  # XLA may abort, so the work is done by a process that can be replaced.
-        command = [sys.executable, __file__, "--worker", f"--first={seed}", f"--count={min(500, end - seed)}"]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as worker:
-            for line in worker.stdout:
-                seed += line.startswith("start")
-                passed += line.endswith(" passed\n")
-                print(line * ("FAILED" in line), end="", flush=True)
-        if worker.returncode:
-            print(seed - 1, "FAILED: the process died", flush=True)
-            seed += seed == flags.first
-    print(f"{passed} passed, {flags.count - passed} failed")
-    return passed < flags.count
+        return show(flags.first)
+    counts, start = collections.Counter(), time.monotonic()
+    for seed, verdict in outcomes(range(flags.first, flags.first + flags.count)):
+        counts[verdict.partition(":")[0]] += 1
+        if verdict != PASSED:
+            print(seed, " ".join(verdict.split())[:300], flush=True)
+        if counts.total() % 1000 == 0:
+            print(f"{counts.total()} done after {time.monotonic() - start:.0f} s", file=sys.stderr)
+    print(f"{counts[PASSED]} passed, {counts['FAILED']} failed, {counts['skipped']} skipped")
+    return counts["FAILED"] > 0 or not counts[PASSED]
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,13 +33,17 @@ def _client(devices: int) -> Any:
 
 
 def run_per_device(
-    program: str | bytes, inputs: Sequence[Sequence[np.ndarray]], replicas: int = 1
+    program: str | bytes,
+    inputs: Sequence[Sequence[np.ndarray]],
+    replicas: int = 1,
+    options: Mapping[str, Any] | None = None,
 ) -> list[list[np.ndarray]]:
     """Runs `@main` of a per-device module as it is, on one device for each item of `inputs`.
 
     Inputs and results are indexed [device][argument]; device `r * partitions + p` is partition p of replica r.
+    `options` are XLA's, as in `jax.jit`'s `compiler_options`.
     """
-    return _execute(_compile(program, replicas, len(inputs) // replicas), inputs)
+    return _execute(_compile(program, replicas, len(inputs) // replicas, overrides=options), inputs)
 
 
 def run_partitioned_by_xla(program: str | bytes, inputs: Sequence[np.ndarray], devices: int, shardy: bool) -> list[Any]:
@@ -81,10 +85,16 @@ def _reporting() -> Iterator[None]:
 
 
 def _compile(
-    program: str | bytes, replicas: int, partitions: int, partitioner: str | None = None, dump: Path | None = None
+    program: str | bytes,
+    replicas: int,
+    partitions: int,
+    partitioner: str | None = None,
+    dump: Path | None = None,
+    overrides: Mapping[str, Any] | None = None,
 ) -> Any:
     xc, client = xla_client(), _client(replicas * partitions)
     options = xc.CompileOptions()
+    options.env_option_overrides = list((overrides or {}).items())
     build = options.executable_build_options
     build.num_replicas, build.num_partitions = replicas, partitions
     build.device_assignment = xc.DeviceAssignment.create(np.arange(replicas * partitions).reshape(replicas, -1))
