@@ -13,7 +13,8 @@ from dtensor_lower.runtime.shards import is_inexact
 SMALL_MESHES = [(2,), (3,), (4,), (2, 2), (2, 2), (2, 3), (4, 2), (2, 4), (2, 2, 2), (3, 2), (5,), (6,)]
 LARGE_MESHES = [(3, 8), (5, 4), (2, 6, 2), (4, 3), (6, 2)]
 FOR_ARITHMETIC = "float32 " * 10 + "float64 int32 int32 int64 uint32 int16 int8 uint8 complex64"
-EVERY_TYPE = """bool int2 int4 int8 int16 int32 int64 uint2 uint4 uint8 uint16 uint32 uint64 float4_e2m1fn float8_e3m4
+# But for integers of two bits, on which XLA's code generator for CPUs aborts.
+EVERY_TYPE = """bool int4 int8 int16 int32 int64 uint4 uint8 uint16 uint32 uint64 float4_e2m1fn float8_e3m4
     float8_e4m3 float8_e4m3b11fnuz float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu bfloat16
     float16 float32 float64 complex64 complex128"""
 MOST_NEW_ELEMENTS = 2000

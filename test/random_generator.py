@@ -85,6 +85,6 @@ def generate(seed, plain=False, context=None):
         options |= {"windowed_threshold": 0, "share_limit": 0}
         options |= {"windowed_unroll": rng.random() < 0.5, "windowed_bidirectional": rng.random() < 0.5}
     if rng.random() < 0.1:
-        options["topology"] = "dgx-a100"
+        options["topology"] = "a100"
     reference = define_stand_ins(text, d.stand_ins, sharded=False)
     return Generated(setting, module, reference, inputs, options, annotator.declared, d.is_exact)

@@ -41,6 +41,7 @@ from dtensor_lower.runtime import shards, xla
 from dtensor_passes.spmd.spmd_partition import SpmdPartition
 from random_draw import Setting
 from random_generator import generate
+from random_kernels import expand_ragged_dots, keep_negative_zeros, renamed_functions
 from random_regions import define_kernels
 
 PASSED = "passed"
@@ -109,17 +110,19 @@ def partition(generated):
     meshes = {
         op.attributes["sym_name"].value: sdy_sharding.SdyMesh.parse(str(op.attributes["mesh"])) for op in mesh_ops
     }
-    is_unreduced = "unreduced" in str(generated.module)  # Its parts are zeros of either sign.
     module = lower(generated.module, generated.options)
     reference = ir.Module.parse(generated.reference, _context())
     make_reference(reference)
+    signs_count = generated.setting.only_moves and generated.setting.dtype.kind != "c"
+    if signs_count:
+        keep_negative_zeros(module)
     return Partitioned(
-        define_kernels(str(module)),
-        str(reference),
+        expand_ragged_dots(define_kernels(str(module))),
+        expand_ragged_dots(str(reference)),
         generated.inputs,
         _boundary(module, "arg_attrs", generated, meshes),
         _boundary(module, "res_attrs", generated, meshes),
-        [t._replace(any_zero=t.any_zero or is_unreduced) for t in result_tolerances(reference)],
+        result_tolerances(reference, any_zero=not signs_count),
         generated.is_exact,
     )
 
@@ -130,9 +133,7 @@ def _merged(modules, devices):
     for i, text in enumerate(modules):
         header = re.search(r"func.func (?:public )?@main\((.*)\) -> (.*) \{\n", text)
         takes, gives = (re.findall(r"tensor<[^<>]*(?:<\w+>)?>", types) for types in header.groups())
-        names = "|".join(re.findall(r"func.func (?:\w+ )?@([\w.$]+)", text))
-        body = text[text.index("{\n") + 2 : text.rindex("}")].replace("func.func public", "func.func")
-        functions.append(re.sub(rf"@({names})(?![\w.$])", rf"@p{i}_\1", body))
+        functions.append(renamed_functions(text, f"p{i}_"))
         operands = [f"%a{i}_{n}" for n in range(len(takes))]
         arguments += [f"{name}: {type_}" for name, type_ in zip(operands, takes)]
         signature = f"({', '.join(takes)}) -> ({', '.join(gives)})"

@@ -49,7 +49,7 @@ def _function(name, operand, result, body):
     return f"func.func private @{name}(%x: {operand}) -> {result} {{\n{body}\nreturn %y : {result}\n}}\n"
 
 
-def _with_functions(module, functions):
+def with_functions(module, functions):
     return module[: module.rindex("}")] + "".join(functions) + "}\n"
 
 
@@ -60,7 +60,7 @@ def define_stand_ins(module, stand_ins, sharded):
         if call := re.search(rf"custom_call @{stand_in.name}\(.*: \(tensor<(?:\d+x)*(.*)>\) ->", module):
             body = stand_in.sharded if sharded else stand_in.whole
             functions.append(_function(stand_in.name, *stand_in.signature, body).replace("ELEMENT", call[1]))
-    return _with_functions(module.replace("stablehlo.custom_call @stand_in", "func.call @stand_in"), functions)
+    return with_functions(module.replace("stablehlo.custom_call @stand_in", "func.call @stand_in"), functions)
 
 
 def _stand_in(d, x, shape, whole, sharded):
@@ -232,4 +232,4 @@ def define_kernels(module):
         functions.append(_function(name, operand, result, _kernel(kernel, *shapes)).replace("ELEMENT", element))
         return f"func.call @{name}({x}) : ({operand}) -> {result}"
 
-    return _with_functions(_KERNEL_CALL.sub(define, module), functions)
+    return with_functions(_KERNEL_CALL.sub(define, module), functions)

@@ -1,4 +1,4 @@
-"""Partitioned programs against their unsharded runs: random ones, and the kinds that the generator does not make."""
+"""Partitioned programs against their unsharded runs: the kinds that the random ones do not cover."""
 
 import re
 
@@ -9,18 +9,11 @@ import pytest
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-import random_programs
 from dtensor_dialect import hlo_sharding
 from dtensor_lower.runtime import shards, xla
 from partitioning import ADD, array, assert_right, bytes_moved, collectives, exported, hlo, lowered, on
 
 FOUR, HALVES = "sharding={devices=[4]<=[4]}", "sharding={devices=[2]0,1}"
-
-
-@pytest.mark.parametrize("seed", range(60))
-def test_random_program(seed):
-    result = random_programs.check(seed)
-    assert result.ok, str(result)
 
 
 def convolution(lhs, rhs, out, window, extra=""):

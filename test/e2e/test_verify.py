@@ -17,7 +17,7 @@ from dtensor_lower.cli.run import main
 from dtensor_lower.runtime import shards
 from dtensor_passes.spmd.materialize.site import Site
 from dtensor_passes.spmd.rules import book
-from partitioning import ADD, array, exported, hlo, verification
+from partitioning import ADD, array, collectives, exported, hlo, verification
 
 EXAMPLE = Path(__file__).parents[2] / "docs/examples/sharded_layer.mlir"
 SUM = hlo(
@@ -153,6 +153,12 @@ def test_unreduced_parts_reduce_to_the_array_exactly(reduction, dtype):
     parts = shards.split(array, sharding)
     assert first_mismatch(parts, sharding, array, Tolerance()) is None
     assert all(first_mismatch([parts[i]] * 3 + [parts[3 + i]] * 3, sharding, array, Tolerance()) for i in range(3))
+
+
+def test_a_lookup_is_right_although_the_cpu_s_all_reduce_drops_the_sign_of_zero():
+    text = exported(lambda table, rows: table[rows], array((64, 4), "y"), array((3,), dtype=np.int32))
+    assert collectives(text) == ["all_reduce"]
+    assert verification(text, [np.full((64, 4), -0.0), [1, 20, 40]]).ok
 
 
 def tolerance_of(function, dtype=np.float32):

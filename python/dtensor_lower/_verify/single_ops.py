@@ -22,7 +22,7 @@ from dtensor_passes.spmd.spmd_partition import SpmdPartition
 
 from .compare import Mismatch, first_mismatch, why_blank
 from .inputs import drawn_inputs, under_a_root
-from .tolerance import Tolerance, result_tolerances
+from .tolerance import Tolerance, loses_negative_zeros, result_tolerances
 from .verification import Difference, Verification
 
 NOT_REPEATABLE = {f"stablehlo.{name}" for name in ("rng", "infeed", "outfeed", "send", "recv")}
@@ -64,8 +64,8 @@ class SingleOps:
     def first_wrong(self, arrays: list[np.ndarray], any_zero: bool) -> WrongOp | None:
         """Runs the program again, with the result of every op outside loops and branches exposed."""
         probe = self._prober.all_ops()
-        tolerances = [t._replace(any_zero=t.any_zero or any_zero) for t in _tolerances(probe)]
-        return self._compare(probe, tolerances, *self._execute(self._jobs(probe, arrays)))
+        got, want = self._execute(self._jobs(probe, arrays))
+        return self._compare(probe, _tolerances(probe, any_zero), got, want)
 
     def check_alone(self, nodes: Iterable[Node], max_bytes: int) -> Verification:
         """Runs each op on operands of its own."""
@@ -144,9 +144,9 @@ def total_bytes(values: Iterable[Value]) -> int:
     return sum(math.prod(value.shape) * value.tensor.itemsize for value in values)
 
 
-def _tolerances(probe: Probe) -> list[Tolerance]:
+def _tolerances(probe: Probe, any_zero: bool = False) -> list[Tolerance]:
     assert probe.whole
-    return result_tolerances(probe.whole)
+    return result_tolerances(probe.whole, any_zero or loses_negative_zeros(probe.sharded))
 
 
 def _skipped(node: Node, why: str) -> str:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import ml_dtypes
 
 from dtensor_dialect._jaxlib import ir
-from dtensor_dialect.walk import all_ops
+from dtensor_dialect.walk import all_ops, ops_named
 from dtensor_lower.runtime.arrays import dtype_of
 
 # These hand elements on as they are, or with the other sign. The ops in their regions are judged on their own.
@@ -31,9 +31,15 @@ class Tolerance(NamedTuple):
     """Whether 0.0 and -0.0 count as equal."""
 
 
-def result_tolerances(module: ir.Module) -> list[Tolerance]:
+def result_tolerances(module: ir.Module, any_zero: bool = False) -> list[Tolerance]:
     """For each result of `@main`: the loosest tolerance of any op that it depends on."""
-    return _Functions(module).results("main")
+    return [_loosest([found, Tolerance(any_zero=any_zero)]) for found in _Functions(module).results("main")]
+
+
+def loses_negative_zeros(partitioned: ir.Module) -> bool:
+    """XLA's sums across CPU devices start from 0.0, so they give 0.0 even if every device has -0.0."""
+    reductions = ops_named(partitioned, ("stablehlo.all_reduce", "stablehlo.reduce_scatter"))
+    return any(_rounding(x.type) for op in reductions for x in op.results)
 
 
 class _Functions:

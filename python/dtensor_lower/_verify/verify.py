@@ -25,7 +25,7 @@ from .compare import Expected, first_mismatch, why_blank
 from .inputs import checked_inputs
 from .reference import make_reference
 from .single_ops import NOT_REPEATABLE, SingleOps, total_bytes
-from .tolerance import result_tolerances
+from .tolerance import loses_negative_zeros, result_tolerances
 from .verification import Difference, Verification
 
 
@@ -81,8 +81,6 @@ class Verifier:
         self._is_manual = any(not unreduced.issuperset(value.sharding.manual) for value in ops.values) or any(
             node.op.name == "sdy.manual_computation" or "SPMDShardToFullShape" in node.label for node in ops.body.walk()
         )
-        # XLA's partitioner adds 0.0 to values that it moves, and so does whoever makes a value unreduced.
-        self._any_zero = self._is_manual or any(value.bound and value.sharding.partial for value in ops.values)
 
     def run(self, inputs: Sequence[Any] | None, max_bytes: int) -> Verification:
         body = self._ops.body
@@ -97,11 +95,18 @@ class Verifier:
         ops, results = self._ops, self._ops.body.results
         reference = copy_of(self._module)
         make_reference(reference, keep_shardings=self._is_manual)
-        tolerances = [t._replace(any_zero=t.any_zero or self._any_zero) for t in result_tolerances(reference)]
+        partitioned = copy_of(self._module)
+        pipeline = PassManager().add(self._options).add("optimize-collectives,lower-collectives{target=stablehlo}")
+        pipeline.run(partitioned)
+        # XLA's partitioner adds 0.0 to values that it moves, and so does whoever makes a value unreduced.
+        is_unreduced = any(value.bound and value.sharding.partial for value in ops.values)
+        any_zero = self._is_manual or is_unreduced or loses_negative_zeros(partitioned)
+        tolerances = result_tolerances(reference, any_zero)
         if arrays is None:
             arrays = ops.draw(ops.body.arguments, tolerances)
         theirs = Job(bytecode_of(reference), [arrays], ops.devices if self._is_manual else 0, ops.by_shardy)
-        ours = self._partitioned(arrays)
+        shardings = [value.sharding for value in ops.body.arguments]
+        ours = Job(bytecode_of(partitioned), shards.split_all(arrays, shardings, ops.devices))
         self._progress(f"running on {ops.devices} devices")
         got, (want,) = self._execute([ours, theirs])
 
@@ -111,22 +116,16 @@ class Verifier:
             expected = _without_padding(want[index], value)
             if mismatch := first_mismatch(by_device, value.sharding, expected, tolerance):
                 wrong_result = dataclasses.replace(ops.describe(value, value.sharding, mismatch).difference, op=None)
-                difference = self._first_wrong_op(arrays, max_bytes) or wrong_result
+                difference = self._first_wrong_op(arrays, any_zero, max_bytes) or wrong_result
                 return Verification(ops.devices, compared, len(results), difference=difference)
             if why := why_blank(expected):
                 skipped.append(f"result {index} {why}")
         return Verification(ops.devices, compared, len(results) - len(skipped), tuple(skipped))
 
-    def _partitioned(self, arrays: list[np.ndarray]) -> Job:
-        module = copy_of(self._module)
-        PassManager().add(self._options).add("optimize-collectives,lower-collectives{target=stablehlo}").run(module)
-        shardings = [value.sharding for value in self._ops.body.arguments]
-        return Job(bytecode_of(module), shards.split_all(arrays, shardings, self._ops.devices))
-
-    def _first_wrong_op(self, arrays: list[np.ndarray], max_bytes: int) -> Difference | None:
+    def _first_wrong_op(self, arrays: list[np.ndarray], any_zero: bool, max_bytes: int) -> Difference | None:
         self._progress("a result differs; looking for the first wrong op")
         has_manual_values = any(value.sharding.manual for value in self._ops.values)
-        wrong = None if has_manual_values else self._ops.first_wrong(arrays, self._any_zero)
+        wrong = None if has_manual_values else self._ops.first_wrong(arrays, any_zero)
         if wrong is None:
             return self._ops.check_alone(self._ops.body.walk(), max_bytes).difference
         inside = [node for region in wrong.node.regions for node in region.walk()]
