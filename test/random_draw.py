@@ -135,4 +135,6 @@ def _any_values(generator, shape, dtype):
     facts = ml_dtypes.finfo(dtype)
     extremes = [0.0] * 4 + [np.inf, np.nan, *map(float, (facts.max, facts.smallest_normal, facts.smallest_subnormal))]
     values = np.where(generator.random(shape) < 0.5, generator.choice(extremes, shape), generator.lognormal(size=shape))
+    if dtype == ml_dtypes.float8_e5m2fnuz:  # XLA's collectives on CPUs widen it to f16, and spoil its least values.
+        values = np.where(values < 2.0**-14, 0, values)
     return values if facts.min > 0 else values * generator.choice([1, -1], shape)
