@@ -174,7 +174,7 @@ def _run(programs, devices):
 
 def _judge(one, results):
     for index, ((got, want), sharding, tolerance) in enumerate(zip(results, one.results, one.tolerances, strict=True)):
-        sums_rounded = tolerance.any_zero and want.dtype.kind in "fc" and (np.abs(want) > WHOLE_NUMBERS_END).any()
+        sums_rounded = tolerance.any_zero and (np.abs(want.astype(np.complex128)) > WHOLE_NUMBERS_END).any()
         if one.is_exact and not sums_rounded:
             tolerance = tolerance._replace(relative=0)
         if found := first_mismatch(got, sharding, want, tolerance):

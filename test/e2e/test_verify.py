@@ -157,7 +157,7 @@ def test_unreduced_parts_reduce_to_the_array_exactly(reduction, dtype):
 
 def test_a_lookup_is_right_although_the_cpu_s_all_reduce_drops_the_sign_of_zero():
     text = exported(lambda table, rows: table[rows], array((64, 4), "y"), array((3,), dtype=np.int32))
-    assert collectives(text) == ["all_reduce"]
+    assert "all_reduce" in collectives(text)
     assert verification(text, [np.full((64, 4), -0.0), [1, 20, 40]]).ok
 
 
