@@ -10,7 +10,7 @@ import numpy as np
 from jaxlib.mlir import ir
 
 import random_ops
-import random_sums  # noqa: F401  adds to the lists of ops
+import random_sums
 from dtensor_dialect._jaxlib import make_context
 from random_draw import Draw, Setting
 from random_regions import define_stand_ins
@@ -32,7 +32,7 @@ class Generated(NamedTuple):
 
 def _compute(d):
     if d.setting.only_moves:
-        ops, endings = random_ops.MOVES + [random_ops.look_up, random_ops.negate] * 3, random_ops.LAST_OF_MOVES
+        ops, endings = random_ops.MOVES + [random_ops.look_up, random_sums.after_a_lookup] * 3, random_ops.LAST_OF_MOVES
     elif d.dtype.kind == "c":
         ops, endings = random_ops.MOVES + random_ops.ARITHMETIC, []
     else:

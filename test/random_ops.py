@@ -286,8 +286,11 @@ def overwrite(d, x):
 @listed_in(MOVES, 2)
 def look_up(d, x):
     """Rows of a table, which its shards can add up from zeros and the rows that they have."""
-    table = x if x.ndim in (1, 2, 3) else d.new(d.shape(2))
-    rows, size = d.dim(table), d.int(1, 6)
+    if x.ndim in (1, 2, 3) and max(x.shape) > 7:
+        table, rows = x, d.pick(int(np.argmax(x.shape)), d.dim(x))
+    else:  # A short table would simply be gathered.
+        table, rows = d.new((d.pick(24, 48, 61), *d.shape(d.int(0, 1)))), 0
+    size = d.int(1, 4)
     if d.int(0, 3) == 0:
         return lax.dynamic_index_in_dim(table, d.indices((), table.shape[rows]), rows, allow_negative_indices=False)
     return jnp.take(table, d.indices(d.pick((size,), (2, size)), table.shape[rows]), rows, mode="clip")

@@ -68,6 +68,14 @@ def chain(d, x):
 
 
 @listed_in(MOVES, 2)
+def after_a_lookup(d, x):
+    x = ops.look_up(d, x)
+    for _ in range(d.int(1, 2)):
+        x = d.pick(ops.negate, d.pick(*RESHAPING))(d, x)
+    return x
+
+
+@listed_in(MOVES, 2)
 def several_users(d, x):
     users = (*RESHAPING, ops.look_up, ops.select) + (summed, times_matrix, nearly_linear) * 2 * (
         not d.setting.only_moves
@@ -122,14 +130,14 @@ def _exact_sum(d, x, dtype, unit=1.0):
     """A sum of multiples of `unit` that is exact in `dtype` in any order, and perhaps some ops that move it."""
     most_terms = min(2 ** (jnp.finfo(dtype).nmant + 1), 64)
     dims = d.subset(x.ndim)
-    if not 1 < math.prod(x.shape[dim] for dim in dims) <= most_terms:
-        x, dims = d.new((d.int(2, min(most_terms, 16)), *d.shape(d.int(1, 2)))), (0,)
+    if not 1 < math.prod(x.shape[dim] for dim in dims) <= most_terms or d.flip():
+        x, dims = d.new((d.int(4, min(most_terms, 16)), d.int(4, 24))), (0,)
     terms = lax.optimization_barrier((jnp.sign(x).astype(jnp.float32) * unit).astype(dtype))
     if len(dims) == 1 and d.flip():
         y = lax.dot_general(terms, jnp.ones(x.shape[dims[0]], dtype), ((dims, (0,)), ((), ())))
     else:
         y = total(terms, dims)
-    return d.pick(*RESHAPING)(d, y) if d.flip() else y
+    return d.pick(*RESHAPING)(d, y) if d.int(0, 3) == 0 else y
 
 
 @listed_in(LAST, 8)
