@@ -75,8 +75,8 @@ _LAZY = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "jax":
-        return pkgutil.resolve_name("dtensor_lower.jax:")
+    if name in ("jax", "tensorflow"):
+        return pkgutil.resolve_name(f"dtensor_lower.{name}:")
     if name not in _LAZY:
         raise AttributeError(f"module 'dtensor_lower' has no attribute {name!r}")
     return globals().setdefault(name, pkgutil.resolve_name(f"{_LAZY[name]}:{name}"))

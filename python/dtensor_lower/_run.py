@@ -59,20 +59,27 @@ class Program:
     ids: tuple[int, ...]
 
     @staticmethod
-    def of(module: ir.Module, engine: Engine | None, devices: Sequence[int] = (), exactly: bool = False) -> Program:
-        """`devices` are the ids for a module that names none, or with `exactly` for any."""
+    def of(
+        module: ir.Module,
+        engine: Engine | None,
+        devices: Sequence[int] = (),
+        exactly: bool = False,
+        device_type: str | None = None,
+    ) -> Program:
+        """`devices` are the ids for a module that names none, or with `exactly` for any. They are CPUs by default."""
         filename = getattr(module.context, "source_name", "<input>")
         module = copy_of(module)
         engine = engine or ("tf" if any(op.name.startswith(("tf.", "tf_")) for op in all_ops(module)) else "xla")
         PassManager().run(module)
         ids: Sequence[int] = _mesh_ids(module)
         if engine == "xla" or any(op.name.startswith(("stablehlo.", *KINDS, *RESHARDS)) for op in all_ops(module)):
-            options = "target=stablehlo" if engine == "xla" else "target=tf device=cpu"
+            options = "target=stablehlo" if engine == "xla" else f"target=tf device={device_type or 'cpu'}"
             PassManager.parse(f"lower-collectives{{{options}}}").run(module)
         if engine == "xla" or not ids:
             count = _count(module, "mhlo.num_partitions") * _count(module, "mhlo.num_replicas")
             if count == 1 and not devices and (kernels := ops_named(module, _KERNELS)):
-                raise Error("the module does not say how many devices it runs on; give --devices", kernels[0].location)
+                advice = "give --devices, or in Python `devices` or `mesh`"
+                raise Error(f"the module does not say how many devices it runs on; {advice}", kernels[0].location)
             ids = range(count) if count > 1 else devices or [0]
         if exactly and len(devices) != len(ids):
             raise Error(f"the module runs on {len(ids)} devices, not {len(devices)}", filename)
@@ -80,7 +87,7 @@ class Program:
             raise Error(f"can run on devices 0 to {MAX_RUN_DEVICES - 1} only", filename)
         return Program(bytecode_of(module), filename, engine, tuple(ids))
 
-    def _load(self) -> tuple[ir.Module, ir.Operation, bool]:
+    def load(self) -> tuple[ir.Module, ir.Operation, bool]:
         """The module, its main function, and whether that takes the device id."""
         from dtensor_passes.lowering.calls import main_function
         from dtensor_passes.lowering.tensorflow.device_ids import has_device_id
@@ -96,8 +103,10 @@ class Program:
         """The given inputs in the types that `@main` takes, or seeded ones."""
         from dtensor_lower.runtime.arrays import random_array, value_type
 
-        _module, main, takes_id = self._load()
-        types = [value_type(type_) for type_ in main.regions[0].blocks[0].arguments.types[takes_id:]]
+        _module, main, takes_id = self.load()
+        types = [value_type(type_) for type_ in main.regions[0].blocks[0].arguments.types]
+        if takes_id:
+            del types[0]
         if given is None:
             rng = np.random.default_rng(seed)
             return {device: [random_array(type_, rng) for type_ in types] for device in self.ids}
@@ -112,12 +121,13 @@ class Program:
 
     def execute(self, inputs: Arrays) -> Arrays:
         """In this process."""
-        module, main, takes_id = self._load()
+        module, main, takes_id = self.load()
         if self.engine == "tf":
             from dtensor_lower.runtime import tensorflow
 
-            with_ids = {device: [np.array(device, np.int32)] * takes_id + inputs[device] for device in self.ids}
-            return tensorflow.run_per_device(main, with_ids)
+            if takes_id:
+                inputs = {device: [np.array(device, np.int32), *inputs[device]] for device in self.ids}
+            return tensorflow.run_per_device(main, inputs)
         from dtensor_lower.runtime import xla
 
         with module.context:

@@ -14,6 +14,7 @@ import numpy as np
 from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.errors import Error, op_error
 from dtensor_lower.runtime.arrays import constant_array, dtype_of, value_type
+from dtensor_passes.lowering.tensorflow.keys import KEYED_KERNELS, MAX_KEY
 
 # By default TensorFlow lets XLA drop NaN from a minimum or maximum on CPU. XLA reads its flags when it first compiles.
 if "xla_cpu_enable_fast_min_max" not in (_flags := os.environ.get("XLA_FLAGS", "")) and _flags[:1] in ("", " ", "-"):
@@ -21,6 +22,7 @@ if "xla_cpu_enable_fast_min_max" not in (_flags := os.environ.get("XLA_FLAGS", "
 
 try:
     import tensorflow as tf
+    from tensorflow.python.eager import context
     from tensorflow.python.framework import op_def_library, op_def_registry
     from tensorflow.python.ops import control_flow_util_v2
 except ImportError:
@@ -71,8 +73,8 @@ def apply_op(op: ir.Operation, operands: list[Any]) -> list[Any]:
 class _Block:
     """Builds one block's ops. Those with effects, collectives among them, stay in program order."""
 
-    def __init__(self, symbols: ir.SymbolTable, outer: Mapping[ir.Value, Any]) -> None:
-        self._symbols = symbols
+    def __init__(self, symbols: ir.SymbolTable, key_offset: int, outer: Mapping[ir.Value, Any]) -> None:
+        self._symbols, self._key_offset = symbols, key_offset
         self._values: ChainMap[ir.Value, Any] = ChainMap({}, outer)  # type: ignore[arg-type]
         self._effects: list[Any] = []
 
@@ -95,7 +97,7 @@ class _Block:
 
     def _build_op(self, op: ir.Operation, operands: list[Any]) -> list[Any]:
         def body(region: ir.Region) -> Any:
-            return lambda *arguments: _Block(self._symbols, self._values).build(region, arguments)
+            return lambda *arguments: _Block(self._symbols, self._key_offset, self._values).build(region, arguments)
 
         def function(symbol: ir.Attribute) -> Any:
             return body(self._symbols[symbol.value].regions[0])
@@ -120,25 +122,45 @@ class _Block:
             case "tf.CaseRegion" | "tf.Case":
                 branches = functions() or [function(symbol) for symbol in op.attributes["branches"]]
                 return tf.nest.flatten(tf.switch_case(operands[0], [lambda f=f: f(*operands[1:]) for f in branches]))
+        if op.name in KEYED_KERNELS and self._key_offset:
+            operands[2:4] = [tf.bitwise.bitwise_and(key + self._key_offset, MAX_KEY) for key in operands[2:4]]
         return apply_op(op, operands)
 
+    def read(self, variable: Any, dtype: Any) -> Any:
+        """Its value once the block has run."""
+        with tf.control_dependencies(self._effects):
+            return tf.raw_ops.ReadVariableOp(resource=variable, dtype=dtype)
 
-def _argument(type_: ir.Type, array: np.ndarray) -> Any:
-    value = tf.constant(array)
-    if value_type(type_) == type_:
-        return value
-    handle = tf.raw_ops.VarHandleOp(dtype=value.dtype, shape=value.shape, shared_name=value.op.name)
+
+def variable_of(value: Any) -> Any:
+    """The handle of a new variable, which lives as long as the handle."""
+    handle = tf.raw_ops.VarHandleOp(dtype=value.dtype, shape=value.shape, shared_name=context.anonymous_name())
     with tf.control_dependencies([tf.raw_ops.AssignVariableOp(resource=handle, value=value)]):
         return tf.identity(handle)
 
 
-def build_on(device: str, function: ir.Operation, arrays: Sequence[np.ndarray]) -> list[Any]:
-    """Adds the named device's copy of a lowered function to the current graph, and gives its results."""
-    region = function.regions[0]
+def is_variable(type_: ir.Type) -> bool:
+    return value_type(type_) != type_
+
+
+def build_on(
+    device: str, function: ir.Operation, inputs: Sequence[Any], key_offset: int = 0, read_variables: bool = False
+) -> list[Any]:
+    """Adds the named device's copy of a lowered function to the current graph, and gives its results.
+
+    `inputs` has an array or a tensor for each argument; for a variable, that is its initial value. With
+    `read_variables`, their final values follow the results. `key_offset` is added to all group and instance keys.
+    """
+    region, block = function.regions[0], _Block(ir.SymbolTable(function.parent), key_offset, {})
+    variables = [index for index, type_ in enumerate(region.blocks[0].arguments.types) if is_variable(type_)]
     # As Switch and Merge nodes, each device's loop would be a frame of its own, whose collectives meet no others.
     with tf.device(device), mock.patch.object(control_flow_util_v2, "_DISABLE_LOWER_USING_SWITCH_MERGE", True):
-        arguments = [*map(_argument, region.blocks[0].arguments.types, arrays)]
-        return _Block(ir.SymbolTable(function.parent), {}).build(region, arguments)
+        values = [tf.identity(x) for x in inputs]
+        arguments = [variable_of(x) if index in variables else x for index, x in enumerate(values)]
+        results = block.build(region, arguments)
+        if read_variables:
+            results += [block.read(arguments[index], values[index].dtype) for index in variables]
+        return results
 
 
 def run_per_device(

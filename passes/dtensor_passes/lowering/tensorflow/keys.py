@@ -13,19 +13,16 @@ from dtensor_dialect.attributes import constant_of, read_table
 from dtensor_dialect.mesh import Mesh
 from dtensor_dialect.walk import ops_named
 
-_KERNELS = {f"tf.Collective{name}V2" for name in ("Reduce", "Gather", "AllToAll", "ReduceScatter")}
+KEYED_KERNELS = {f"tf.Collective{name}V2" for name in ("Reduce", "Gather", "AllToAll", "ReduceScatter")}
 _LOOK_UP_OPS = ("tf.Reshape", "tf.Slice", "tf.GatherV2")
-_MAX_KEY = (1 << 31) - 1
+MAX_KEY = (1 << 31) - 1
 
 
 class Keys:
     """Counts from `base`, or from above the keys of kernels that the module has already."""
 
     def __init__(self, module: ir.Module, base: int = 0) -> None:
-        kernels = [op for op in ops_named(module, _KERNELS) if len(op.operands) >= 4]
-        self._first_group, self._next_instance = (
-            max([base, *(_largest(key) + 1 for key in {op.operands[index] for op in kernels})]) for index in (2, 3)
-        )
+        self._first_group, self._next_instance = (max(base, key) for key in first_free_keys(module))
         self._groups: dict[tuple[Mesh, str], dict[frozenset[int], int]] = {}
         self._group_count = 0
 
@@ -46,9 +43,16 @@ class Keys:
         return column
 
 
+def first_free_keys(root: ir.Module | ir.Operation) -> tuple[int, int]:
+    """The group key and the instance key above all those that the kernels under `root` are seen to use."""
+    kernels = [op for op in ops_named(root, KEYED_KERNELS) if len(op.operands) >= 4]
+    group_keys, instance_keys = {op.operands[2] for op in kernels}, {op.operands[3] for op in kernels}
+    return 1 + max(map(_largest, group_keys), default=-1), 1 + max(map(_largest, instance_keys), default=-1)
+
+
 def _checked(key: int) -> int:
-    if key > _MAX_KEY:
-        raise ValueError(f"needs the collective key {key}, but the largest is {_MAX_KEY}; lower key-base")
+    if key > MAX_KEY:
+        raise ValueError(f"needs the collective key {key}, but the largest is {MAX_KEY}; lower key-base")
     return key
 
 

@@ -1,0 +1,10 @@
+"""Partitioned programs as `tf.function`s.
+
+f = dtensor_lower.tensorflow.function(layer, mesh=mesh, in_layouts=[("x", None), (None, "y")])
+g = dtensor_lower.tensorflow.from_module(lowered_module)
+"""
+
+from dtensor_lower.tensorflow._from_module import from_module
+from dtensor_lower.tensorflow._function import function
+
+__all__ = ["from_module", "function"]

@@ -1,0 +1,227 @@
+"""`dtensor_lower.tensorflow` against the same functions on one device."""
+
+import re
+import runpy
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import dtensor_lower
+from dtensor_lower import Error, Layout, Mesh, PassManager, parse
+from dtensor_lower.runtime.tensorflow import tf
+from dtensor_lower.tensorflow import from_module, function
+
+# While tests are collected, so before any of them starts TensorFlow's runtime.
+CPUS = [tf.config.LogicalDeviceConfiguration()] * 4
+tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], CPUS)
+
+EXAMPLES = Path(__file__).parents[2] / "docs/examples"
+MESH = Mesh.parse("|x=2,y=2|*CPU")
+MEGATRON = [("x", None), (None, "y"), ("y", None)]
+dtensor = tf.experimental.dtensor
+
+
+def normal(*shape):
+    return tf.constant(np.random.default_rng(shape).normal(size=shape), tf.float32)
+
+
+def assert_same(got, want):
+    tf.nest.assert_same_structure(got, want)
+    for a, b in zip(tf.nest.flatten(got), tf.nest.flatten(want)):
+        assert (a is None and b is None) or (a.shape, a.dtype) == (b.shape, b.dtype)
+        if a is not None:
+            np.testing.assert_allclose(a, b, 1e-4, 1e-4)
+
+
+def layer(x, up, down):
+    return tf.nn.relu(x @ up) @ down
+
+
+def kernels(f, *arguments):
+    return set(re.findall(r'op: "Collective(\w+)V2"', str(f.get_concrete_function(*arguments).graph.as_graph_def())))
+
+
+def test_a_layer_is_partitioned_saved_and_loaded(tmp_path):
+    arguments = normal(8, 16), normal(16, 32), normal(32, 16)
+    holder = tf.Module()
+    holder.f = function(layer, mesh=MESH, in_layouts=MEGATRON, out_layouts=Layout(("x", None), MESH))
+    assert_same(holder.f(*arguments), layer(*arguments))
+    assert kernels(holder.f, *arguments) == {"Reduce"}
+    tf.saved_model.save(holder, tmp_path)
+    assert_same(tf.saved_model.load(tmp_path).f(*arguments), layer(*arguments))
+
+
+@pytest.mark.parametrize("mesh", [MESH, Mesh.of({"x": 2, "y": 2}, [3, 0, 2, 1])], ids=["in order", "shuffled"])
+def test_nests_uneven_sizes_constants_and_nan(mesh):
+    table, captured = np.arange(35, dtype=np.float32).reshape(5, 7), normal(300)
+
+    def f(pair, scale, *, shift):
+        y = pair["b"][:, 1:] * scale + tf.reduce_sum(captured) + shift
+        return {"rows": pair["a"] + table, "none": None, "both": (tf.reduce_max(pair["b"], 0), tf.transpose(y))}
+
+    layouts = {"rows": (None, "x"), "none": None, "both": ((), (("y", "x"),))}
+    g = function(f, mesh=mesh, in_layouts=[{"a": ("x", "y"), "b": [None, "y"]}, None], out_layouts=layouts)
+    pair = {"b": np.where(np.eye(18, 6), np.nan, normal(18, 6)).astype(np.float32), "a": normal(5, 7)}
+    assert_same(g(pair, 3, shift=normal(5)), f(tf.nest.map_structure(tf.constant, pair), 3, shift=normal(5)))
+
+
+def test_each_signature_is_partitioned_and_calls_do_not_mix():
+    f = function(lambda a: tf.reduce_sum(a, 0), mesh=MESH, in_layouts=[(("x", "y"), None)], out_layouts=())
+    inputs = [normal(8, 3) + n for n in range(12)] + [normal(4, 5)]
+    with ThreadPoolExecutor(3) as pool:
+        assert_same(list(pool.map(f, inputs)), [tf.reduce_sum(a, 0) for a in inputs])
+    many = tf.function(lambda: [f(a) for a in inputs])
+    assert_same(many(), [tf.reduce_sum(a, 0) for a in inputs])
+
+
+def test_empty_arguments_and_no_result():
+    total = tf.Variable(tf.zeros(4))
+
+    def add(empty, x):
+        total.assign_add(tf.concat([empty, x], 0))
+
+    assert function(add, mesh=MESH, in_layouts=[("x",), ("y",)])(tf.zeros(0), normal(4)) is None
+    assert_same(total, normal(4))
+
+
+def make_step(weights):
+    def step(x, y):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean((layer(x, *weights) - y) ** 2)
+        for weight, gradient in zip(weights, tape.gradient(loss, weights)):
+            weight.assign_sub(0.02 * gradient)
+        return loss
+
+    return step
+
+
+def test_training_with_captured_variables_also_after_loading(tmp_path):
+    holder, batch = tf.Module(), (normal(8, 4), normal(8, 2))
+    holder.weights, theirs = ([tf.Variable(normal(4, 6)), tf.Variable(normal(6, 2))] for _ in range(2))
+    holder.step = function(make_step(list(holder.weights)), mesh=MESH, in_layouts=[("x", None)] * 2)
+    losses = [holder.step(*batch) for _ in range(5)]
+    tf.saved_model.save(holder, tmp_path)
+    loaded = tf.saved_model.load(tmp_path)
+    losses += [loaded.step(*batch) for _ in range(5)]
+    assert_same(losses, [make_step(theirs)(*batch) for _ in range(10)])
+    assert_same(list(loaded.weights), theirs)
+    assert losses[-1] < losses[0] / 2
+
+
+def test_variables_as_arguments_take_layouts():
+    def step(weights, x, y):
+        return make_step(weights)(x, y)
+
+    ours, theirs = ([tf.Variable(normal(4, 6)), tf.Variable(normal(6, 2))] for _ in range(2))
+    f, batch = function(step, mesh=MESH, in_layouts=[MEGATRON[1:], ("x",), ("x",)]), (normal(8, 4), normal(8, 2))
+    assert_same([f(ours, *batch) for _ in range(2)], [step(theirs, *batch) for _ in range(2)])
+    assert_same(ours, theirs)
+
+
+def test_dtensors_and_their_variables_stay_sharded():
+    mesh = dtensor.create_mesh({"x": 2, "y": 2}, devices=[f"CPU:{d}" for d in range(4)])
+
+    def distribute(x, *specs):
+        whole = dtensor.copy_to_mesh(x, dtensor.Layout.replicated(mesh, 2))
+        return dtensor.relayout(whole, dtensor.Layout([spec or dtensor.UNSHARDED for spec in specs], mesh))
+
+    def whole(x):
+        return tf.constant(dtensor.relayout(x, dtensor.Layout.replicated(mesh, len(x.shape))).numpy())
+
+    x, up, down, y = normal(8, 4), normal(4, 6), normal(6, 2), normal(8, 2)
+    f = function(layer, mesh=mesh, in_layouts=MEGATRON, out_layouts=dtensor.Layout(["x", "y"], mesh))
+    result = f(distribute(x, "x", None), distribute(up, "y", "x"), down)  # as asked, otherwise, and whole
+    assert dtensor.fetch_layout(result).sharding_specs == ["x", "y"]
+    assert_same(whole(result), layer(x, up, down))
+
+    ours = [dtensor.DVariable(distribute(up, None, "y")), dtensor.DVariable(distribute(down, "y", None))]
+    theirs, step = [tf.Variable(up), tf.Variable(down)], function(make_step(ours), mesh=mesh, in_layouts=[("x",)] * 2)
+    assert_same([whole(step(x, y)) for _ in range(2)], [make_step(theirs)(x, y) for _ in range(2)])
+    assert dtensor.fetch_layout(ours[0]).sharding_specs == [dtensor.UNSHARDED, "y"]
+    assert_same([whole(weight) for weight in ours], theirs)
+
+
+def lowered_sum(axis):
+    module = parse(f"""
+      func.func @main(%a: tensor<2xf32>) -> tensor<2xf32> {{
+        %0 = "dtensor.all_reduce"(%a) {{mesh = #dtensor.mesh<{MESH}>, axes = ["{axis}"], reduce_op = "Add"}}
+          : (tensor<2xf32>) -> tensor<2xf32>
+        return %0 : tensor<2xf32>
+      }}""")
+    PassManager.parse("lower-collectives").run(module)
+    return module
+
+
+def test_two_modules_with_the_same_keys_do_not_share_them():
+    over_x, over_y = (from_module(lowered_sum(axis), MESH) for axis in "xy")
+    stacked = np.float32([[1, 0], [10, 0], [100, 0], [1000, 1]])
+    assert over_x(stacked)[0].numpy().tolist() == [[101, 0], [1010, 1]] * 2
+    assert over_y(stacked)[0].numpy().tolist() == [[11, 0], [11, 0], [1100, 1], [1100, 1]]
+    with pytest.raises(Error, match="does not say how many devices"):
+        from_module(lowered_sum("x"))
+
+
+def test_a_partitioned_module_takes_whole_tensors():
+    module = parse("""
+      sdy.mesh @m = <["x"=3]>
+      func.func @main(%a: tensor<7x2xf32> {sdy.sharding = #sdy.sharding<@m, [{"x"}, {}]>}) -> tensor<2x2xf32> {
+        %0 = stablehlo.dot_general %a, %a, contracting_dims = [0] x [0]
+          : (tensor<7x2xf32>, tensor<7x2xf32>) -> tensor<2x2xf32>
+        return %0 : tensor<2x2xf32>
+      }""")
+    PassManager.parse("spmd-partition,lower-collectives{target=tf}").run(module)
+    a = normal(7, 2)
+    assert_same(from_module(module)(a), [tf.transpose(a) @ a])
+
+
+def test_a_dtensor_dump_updates_its_variable():
+    rows, whole = (f'"sharding_specs:{spec}, mesh:|x=2|2,1||"' for spec in ("x", "unsharded"))
+    f = from_module(
+        f"""
+      !half = tensor<2xf32>
+      !variable = tensor<!tf_type.resource<!half>>
+      func.func @main(%id: tensor<i32>, %v: !variable {{tf._layout = {rows}}}, %a: !half {{tf._layout = {rows}}})
+          -> !half {{
+        %0 = "tf_device.cluster"() ({{
+          "tf.AssignAddVariableOp"(%v, %a) : (!variable, !half) -> ()
+          %g = "tf.Const"() {{value = dense<[[0, 1]]> : tensor<1x2xi32>}} : () -> tensor<1x2xi32>
+          %1 = "tf.DTensorAllReduce"(%a, %g) {{device_type = "CPU", reduce_op = "Add"}}
+            : (!half, tensor<1x2xi32>) -> !half
+          %2 = "tf.Identity"(%1) {{_layout = [{whole}]}} : (!half) -> !half
+          tf_device.return %2 : !half
+        }}) {{_mesh = "|x=2|2,1||"}} : () -> !half
+        return %0 : !half
+      }}""".replace("resource<!half>", "resource<tensor<2xf32>>")
+    )
+    variable = tf.Variable([10.0, 20, 30, 40])
+    assert f(variable, tf.constant([1.0, 2, 3, 4]))[0].numpy().tolist() == [4, 6]
+    assert variable.numpy().tolist() == [11, 22, 33, 44]
+    with pytest.raises(Error, match=r"argument 1 is float32\(2,\)"):
+        f(variable, tf.zeros(2))
+
+
+@pytest.mark.parametrize(
+    ("f", "options", "message"),
+    [
+        (tf.abs, {"mesh": Mesh.of({"x": 5})}, "CPU:4, which TensorFlow lacks"),
+        (tf.abs, {"mesh": Mesh.parse("|x=2|*TPU")}, "runs on CPU or GPU"),
+        (tf.abs, {"in_layouts": [("z",)]}, r"in_layouts\[0\] is \('z',\); expected each of the axes"),
+        (tf.abs, {"in_layouts": [("x", "y")]}, "at most 1 axis names"),
+        (tf.abs, {"in_layouts": [None, None]}, "in_layouts has 2 entries, but got 1"),
+        (lambda a: (a, a), {"out_layouts": [("x",)]}, "expected one layout, or 2 entries"),
+        (lambda a: tf.reshape(a, a), {}, "XLA cannot compile|depends on the value"),
+        (lambda a: tf.reduce_sum(a, a[0] * 0), {}, "depends on the value of a tensor"),
+        (tf.strings.as_string, {}, "XLA cannot compile"),
+    ],
+)
+def test_mistakes_are_named(f, options, message):
+    with pytest.raises(Error, match=message):
+        function(f, **{"mesh": MESH, **options})(tf.constant([1, 2]))
+
+
+def test_the_manuals_example(capsys):
+    runpy.run_path(str(EXAMPLES / "tensorflow_training.py"))
+    first, *_, last = map(float, capsys.readouterr().out.split())
+    assert last < first / 2 and dtensor_lower.tensorflow.function is function
