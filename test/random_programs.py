@@ -27,6 +27,7 @@ if __name__ == "__main__":
 
 import numpy as np
 from jaxlib.mlir import ir
+from jaxlib.version import __version_info__ as JAXLIB
 
 import dtensor_lower
 from dtensor_dialect import hlo_sharding, sdy_sharding
@@ -49,10 +50,11 @@ PASSED = "passed"
 XLA_OPTIONS = {
     "xla_backend_optimization_level": 0,
     "xla_llvm_disable_expensive_passes": True,
-    "xla_cpu_use_fusion_emitters": False,
     "xla_cpu_parallel_codegen_split_count": 1,
     "xla_allow_excess_precision": False,
 }
+if JAXLIB < (0, 11):
+    XLA_OPTIONS["xla_cpu_use_fusion_emitters"] = False
 BATCH, BATCHES_PER_PROCESS, SECONDS_PER_STEP = 10, 100, 120
 WHOLE_NUMBERS_END = 1 << 20  # From here on a result's terms may have been too large for f32 to add exactly.
 
