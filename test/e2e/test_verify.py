@@ -128,6 +128,12 @@ def test_lapack_runs_in_a_process_that_never_lowered_it():
     assert dtensor_lower.verify(text.replace("@main", "@only_entry")).checked == 1
 
 
+def test_a_python_callback_is_skipped():
+    text = exported(lambda x: jax.pure_callback(np.sin, jax.ShapeDtypeStruct(x.shape, x.dtype), -x), array((8,), "y"))
+    result = verification(text)
+    assert result.ok and "each run alone" in str(result) and "calls a Python function" in result.skipped[0]
+
+
 def test_the_parts_of_an_unreduced_argument_are_no_zeros():
     """If one device had the whole sum and the others zeros, `abs` would look linear."""
     text = """sdy.mesh @mesh = <["x"=3]>
@@ -142,7 +148,7 @@ def test_the_parts_of_an_unreduced_argument_are_no_zeros():
     assert first_mismatch([np.abs(part) for part in shards.split(array, sharding)], sharding, abs(array), Tolerance())
 
 
-@pytest.mark.parametrize("reduction", ["Add", "Max", "Min"])
+@pytest.mark.parametrize("reduction", ["Add", "Max", "Min", "Mul"])
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, jnp.bfloat16, jnp.float8_e5m2, np.int8, np.uint32])
 def test_unreduced_parts_reduce_to_the_array_exactly(reduction, dtype):
     numbers = [0, 1, 3, 7, 96, 5, 2]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -25,7 +26,8 @@ from .inputs import drawn_inputs, under_a_root
 from .tolerance import Tolerance, loses_negative_zeros, result_tolerances
 from .verification import Difference, Verification
 
-NOT_REPEATABLE = {f"stablehlo.{name}" for name in ("rng", "infeed", "outfeed", "send", "recv")}
+_NOT_REPEATABLE = {f"stablehlo.{name}" for name in ("rng", "infeed", "outfeed", "send", "recv")}
+_PYTHON_CALLBACK = re.compile(r"xla_\w*python_\w*callback")
 _ABOUT_DEVICES = ("all_", "collective_", "reduce_scatter", "partition_id", "replica_id", "enter", "leave")
 _BATCH_BYTES, _BATCH_OPS = 1 << 28, 40
 _ALONE = "ops match their unsharded forms, each run alone"
@@ -111,7 +113,9 @@ class SingleOps:
         return list(groups.values()), skipped
 
     def _why_not_alone(self, node: Node, choice: Choice | None, max_bytes: int) -> str | None:
-        if node.name in NOT_REPEATABLE or (choice and choice.rule.has_effects):
+        if why := why_not_comparable(node):
+            return why
+        if choice and choice.rule.has_effects:
             return "cannot be run twice with the same result"
         if choice is None:
             whole = not node.rules and not node.regions and node.name == "stablehlo.custom_call"
@@ -138,6 +142,16 @@ class SingleOps:
             if mismatch := first_mismatch(ours, sharding, theirs, tolerance):
                 return self.describe(value, sharding, mismatch)
         return None
+
+
+def why_not_comparable(node: Node) -> str | None:
+    """Why a program with this op cannot be run twice and compared, if that is so."""
+    if node.name in _NOT_REPEATABLE:
+        return "cannot be run twice with the same result"
+    is_custom = node.op.name == "stablehlo.custom_call"
+    if is_custom and _PYTHON_CALLBACK.fullmatch(node.op.attributes["call_target_name"].value):
+        return "calls a Python function of the process that traced it"
+    return None
 
 
 def total_bytes(values: Iterable[Value]) -> int:

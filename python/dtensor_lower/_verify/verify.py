@@ -24,7 +24,7 @@ from dtensor_passes.spmd.spmd_partition import SpmdPartition
 from .compare import Expected, first_mismatch, why_blank
 from .inputs import checked_inputs
 from .reference import make_reference
-from .single_ops import NOT_REPEATABLE, SingleOps, total_bytes
+from .single_ops import SingleOps, total_bytes, why_not_comparable
 from .tolerance import loses_negative_zeros, result_tolerances
 from .verification import Difference, Verification
 
@@ -87,7 +87,7 @@ class Verifier:
         arrays = None if inputs is None else checked_inputs(inputs, body.arguments)
         too_large = total_bytes(value for value in self._ops.values if not value.depth) > max_bytes
         has_tokens = any(value.tensor.element is None for value in body.arguments + body.results)
-        if too_large or has_tokens or any(node.name in NOT_REPEATABLE for node in body.walk()):
+        if too_large or has_tokens or any(map(why_not_comparable, body.walk())):
             return self._ops.check_alone(body.walk(), max_bytes)
         return self._check_whole(arrays, max_bytes)
 

@@ -95,17 +95,22 @@ def _parts(array: np.ndarray, count: int, reduction: str) -> list[np.ndarray]:
     """
     if count == 1:
         return [array]
-    if reduction not in ("Add", "Max", "Min"):
-        raise ValueError(f"an argument cannot be unreduced by {reduction}")
     turn = np.arange(array.size).reshape(array.shape) % count
     with np.errstate(all="ignore"):
         if reduction == "Add":
             first, second, others = _terms(array)
         else:
-            neighbour = np.roll(array, 1)
             first = array
-            second = others = np.where(neighbour < array if reduction == "Max" else neighbour > array, neighbour, array)
+            second = others = _neutral_beside(array, reduction)
     return [np.where(turn == i, first, np.where((turn + 1) % count == i, second, others)) for i in range(count)]
+
+
+def _neutral_beside(array: np.ndarray, reduction: str) -> np.ndarray:
+    """An array that leaves `array` as it is when the two are reduced."""
+    if reduction in ("Max", "Min"):
+        neighbour = np.roll(array, 1)
+        return np.where(neighbour < array if reduction == "Max" else neighbour > array, neighbour, array)
+    return np.full(array.shape, _REDUCTIONS[reduction].identity).astype(array.dtype)
 
 
 def _terms(array: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
