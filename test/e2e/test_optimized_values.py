@@ -52,7 +52,7 @@ def test_reduce_scatters_are_summed_and_combined_past_the_reductions_that_use_th
           %2 = stablehlo.multiply %a, %b : !whole
           %3 = "dtensor.reduce_scatter"(%b) {scatter}
           %4 = "dtensor.reduce_scatter"(%2) {scatter}
-          %5 = stablehlo.subtract %4, %3 : !half
+          %5 = stablehlo.add %4, %3 : !half
           return %1, %5 : tensor<f32>, !half
         }}""")
     PassManager.parse("optimize-collectives").run(module)
@@ -66,7 +66,27 @@ def test_reduce_scatters_are_summed_and_combined_past_the_reductions_that_use_th
         results = xla.run_per_device(str(module), [[a[device], b[device]] for device in range(2)])
     for device, half in enumerate([slice(2), slice(2, 4)]):
         assert results[device][0] == a[:, half].sum()
-        assert results[device][1].tolist() == (a * b - b).sum(0)[half].tolist()
+        assert results[device][1].tolist() == (a * b + b).sum(0)[half].tolist()
+
+
+@pytest.mark.parametrize(("element", "all_reduces"), [("f32", 2), ("i32", 1)])
+def test_only_integers_are_negated_before_their_sum(element, all_reduces):
+    total = '{mesh = #dtensor.mesh<|x=2|>, axes = ["x"], reduce_op = "Add"} : (!t) -> !t'
+    module = parse(f"""
+        !t = tensor<{element}>
+        func.func @main(%a: !t, %b: !t) -> !t {{
+          %0 = "dtensor.all_reduce"(%a) {total}
+          %1 = "dtensor.all_reduce"(%b) {total}
+          %2 = stablehlo.negate %0 : !t
+          %3 = stablehlo.subtract %2, %1 : !t
+          return %3 : !t
+        }}""")
+    PassManager.parse("optimize-collectives{combine-bytes=0}").run(module)
+    assert len(find_collectives(module)) == all_reduces
+    PassManager.parse("lower-collectives").run(module)
+    zeros = np.array([0.0, -0.0]).astype(f"{element[0]}4")  # a row that one device holds, and the other's identity
+    [[result], _] = xla.run_per_device(str(module), [[zero, zero] for zero in zeros])
+    assert result.tobytes() == (-zeros.sum(dtype=zeros.dtype) - zeros.sum(dtype=zeros.dtype)).tobytes()
 
 
 def test_a_combined_gather_of_operands_that_xla_lays_out_differently():

@@ -8,6 +8,8 @@ from typing import NamedTuple
 from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.attributes import constant_of
 
+from ..emit.local import dtype_of
+from ..planners.pending import Operation, commutes_with_sum
 from .program import CollectiveProgram, CollectiveSite, bytes_of, inherit, sole_user
 
 _ADD = ("stablehlo.add", "tf.Add", "tf.AddV2", "tf.AddN")
@@ -58,7 +60,7 @@ def _commutes(site: CollectiveSite, op: ir.Operation, value: ir.Value, casts: Ca
     if name in _CAST and is_linear(site):
         before, after = str(value.type.element_type), str(op.result.type.element_type)
         return before == after or (before, after) in casts
-    return name in _NEGATE and is_linear(site)
+    return name in _NEGATE and _runs_on_parts(site, op, Operation.SCALE)
 
 
 def rounds(site: CollectiveSite) -> bool:
@@ -70,13 +72,20 @@ def is_linear(site: CollectiveSite) -> bool:
     return site.collective.reduce_op in ("Add", "Mean")
 
 
+def _runs_on_parts(site: CollectiveSite, op: ir.Operation, operation: Operation) -> bool:
+    """Whether the site is a sum, and `op` gives the same values when it comes before it."""
+    return is_linear(site) and commutes_with_sum(operation, dtype_of(op.result.type.element_type))
+
+
 def combines(site: CollectiveSite, op: ir.Operation) -> bool:
     """Whether `op` is the site's own reduction, applied element by element to its operands."""
-    return op.name in _COMBINERS[site.collective.reduce_op or ""] and _is_elementwise(op)
+    if op.name not in _COMBINERS[site.collective.reduce_op or ""] or not _is_elementwise(op):
+        return False
+    return not is_linear(site) or _runs_on_parts(site, op, Operation.ADD)
 
 
 def subtracts(site: CollectiveSite, op: ir.Operation) -> bool:
-    return op.name in _SUBTRACT and is_linear(site) and _is_elementwise(op)
+    return op.name in _SUBTRACT and _is_elementwise(op) and _runs_on_parts(site, op, Operation.SCALE)
 
 
 def _is_elementwise(op: ir.Operation) -> bool:
