@@ -75,6 +75,9 @@ class _Restorer:
             for op in [view.operation for view in self.module.body if view.operation.name == "func.func"]:
                 self._signature(op, "arg_attrs", of_module.get("tuple_args_shardings"))
                 self._signature(op, "res_attrs", of_module.get("tuple_results_shardings"))
+            for op in ops_named(self.module, {"stablehlo.tuple"})[::-1]:
+                if is_unused(op.result):  # XLA's import leaves some behind calls.
+                    op.erase()
             for op in ops_named(self.module, {"stablehlo.custom_call"}):
                 _untuple(op)
             for op in all_ops(self.module)[:-1]:
@@ -87,6 +90,7 @@ class _Restorer:
                     raise ValueError(f"@{target} lacks the attributes or the neighbours that XLA gives it")
         except ValueError as error:
             raise op_error(op, str(error)) from None
+        _rename_bodies(self.module)
 
     def _add_mesh(self, mesh: ir.Attribute, name: str) -> None:
         if not sdy.MeshAttr.isinstance(mesh):
@@ -308,6 +312,14 @@ def _manual_computation(call: ir.Operation) -> None:
     for constraint in dict.fromkeys(filter(None, constraints)):
         if is_unused(constraint.result):
             constraint.erase()
+
+
+def _rename_bodies(module: ir.Module) -> None:
+    """XLA knows the body of a manual computation by its name, and would look for the custom calls around it."""
+    for op in ops_named(module, {"func.func", "func.call"}):
+        key, kind = ("callee", ir.FlatSymbolRefAttr) if op.name == "func.call" else ("sym_name", ir.StringAttr)
+        if (name := op.attributes[key].value).startswith(_PREFIX):
+            op.attributes[key] = kind.get(name.replace(_PREFIX, "xla_sdy_"))
 
 
 def _is_constrained(value: ir.Value) -> bool:

@@ -11,7 +11,7 @@ from jax import P, lax
 
 import dtensor_lower
 from expected_values import assert_computes, boundary, per_device
-from partitioning import ADD, on
+from partitioning import ADD, assert_right, on
 
 A, B = np.random.default_rng(0).normal(size=(2, 8, 8)).astype("f")
 MESH = on().mesh
@@ -113,6 +113,39 @@ def test_a_callback_in_a_dump_runs_on_one_device(tmp_path):
     dump, _ = dump_of(lowered, tmp_path)
     assert moved(dump) == moved(lowered.as_text())
     assert str(per_device(dump)).count("stablehlo.case") == 2
+
+
+def test_xla_itself_takes_a_restored_manual_computation():
+    assert_right(jitted(manual).lower(A, B).compiler_ir("hlo").as_hlo_text())
+
+
+def test_groups_barriers_and_tokens_that_xla_kept():
+    text = r"""HloModule m, frontend_attributes={xla.sdy.meshes={mesh = #sdy.mesh<["x"=4]>}}
+    body {
+      p = f32[2,8] parameter(0)
+      t = token[] parameter(1)
+      ROOT r = (f32[2,8], token[]) tuple(p, t)
+    }
+    ENTRY main {
+      a = f32[8,8] parameter(0), frontend_attributes={xla.sdy.sharding="#sdy.sharding<@mesh, [{}, {\"x\"}]>"}
+      i = f32[8,8] iota(), iota_dimension=0
+      g = () custom-call(a), custom_call_target="xla.sdy.ShardingGroup", GROUP
+      h = () custom-call(i), custom_call_target="xla.sdy.ShardingGroup", GROUP
+      b = f32[8,8] custom-call(a), custom_call_target="xla.sdy.PropagationBarrier",
+        frontend_attributes={xla.sdy.allowed_direction="0 : i32"}
+      t = token[] after-all()
+      l = (f32[2,8], token[]) custom-call(b, t), custom_call_target="xla.sdy.GlobalToLocalShape",
+        frontend_attributes={xla.sdy.in_shardings=ROWS, xla.sdy.manual_axes="#sdy<manual_axes{\"x\"}>"}
+      c = (f32[2,8], token[]) call(l#0, l#1), to_apply=body
+      o = (f32[8,8], token[]) custom-call(c#0, c#1), custom_call_target="xla.sdy.LocalToGlobalShape",
+        frontend_attributes={xla.sdy.out_shardings=ROWS}
+      ROOT r = (f32[8,8], f32[8,8]) tuple(i, o#0)
+    }"""
+    text = text.replace("GROUP", 'frontend_attributes={xla.sdy.sharding_group_id="3 : i64"}')
+    text = text.replace("ROWS", r'"#sdy.sharding_per_value<[<@mesh, [{\"x\"}, {}]>, <@mesh, []>]>"')
+    assert "sdy.propagation_barrier" in str(dtensor_lower.parse(text))
+    assert counts(text, "res_attrs") == [(1, 4), (4, 1)]
+    assert_computes(text, [A], [np.indices((8, 8), "f")[0], A])
 
 
 def test_a_gpus_running_sum():
