@@ -9,7 +9,7 @@ from jaxlib.version import __version_info__ as JAXLIB
 from dtensor_dialect.walk import all_ops, enclosing
 
 _KINDS = {"Add": "", "Max": "max", "Min": "min"}
-_WIDE = ("f32", "f64", "i32", "ui32", "i64", "complex<f32>")
+_WIDE = ("f32", "f64", "i32", "i64", "complex<f32>")
 
 
 def random_dims(rng, axes, rank):

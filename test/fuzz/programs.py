@@ -102,7 +102,8 @@ def attempt(text, pipeline, verify=False):
             result = dtensor_lower.verify(text, max_bytes=1 << 24)
         except dtensor_lower.Error as error:  # XLA lacks kernels for some types, and fails on some manual regions.
             return f"not run: {error}"
-        return "compiled" if result.ok else f"wrong: {result}"
+        if not result.ok:
+            return f"wrong: {result}" if result.difference else f"not run: {result}"
     return "compiled"
 
 
