@@ -55,7 +55,7 @@ def emit_exchange(
         longest = max(lengths)
         message, *others = (b.resize(b.reshape(part, [n]), [longest]) for part, n in zip(parts, lengths))
         for block, other in zip(step.blocks[1:], others):
-            chosen = b.lookup(axes, [longest * (p in block.senders) for p in range(ax.count(axes))])
+            chosen = b.lookup(axes, [longest if p in block.senders else 0 for p in range(ax.count(axes))])
             message = b.select(b.within([longest], {0: (0, chosen)}), other, message)
         message = send(message, step)
         return [b.reshape(b.resize(message, [n]), shape_of(part)) for part, n in zip(parts, lengths)]

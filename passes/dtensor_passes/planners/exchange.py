@@ -109,7 +109,7 @@ def plan_exchange(
     remote = [piece for piece in pieces if piece.sender != piece.receiver]
     packed = _first_fit(remote)
     if len(packed) > _degree(remote):
-        options = [_fewest_rounds(remote)] + [packed] * (not tight)
+        options = [_fewest_rounds(remote)] if tight else [_fewest_rounds(remote), packed]
         packed = min(options, key=lambda rounds: sum(math.prod(_box(members)) for members in rounds))
     written: list[list[_Piece]] = [[] for _ in tiles]
     rounds = []
@@ -190,6 +190,7 @@ def _fits(piece: _Piece, box: Shape, shard: Shape, shape: Shape) -> bool:
 
 
 def _degree(pieces: Sequence[_Piece]) -> int:
+    """The most pieces that one participant sends, or receives. Here and below, `~r` stands for `r` as a receiver."""
     ends = Counter(end for piece in pieces for end in (piece.sender, ~piece.receiver))
     return max(ends.values(), default=0)
 
@@ -212,7 +213,7 @@ def _first_fit(pieces: list[_Piece]) -> list[list[_Piece]]:
 def _fewest_rounds(pieces: list[_Piece]) -> list[list[_Piece]]:
     """König's edge colouring: as many rounds as the busiest participant has pieces."""
     colours = range(_degree(pieces))
-    at: dict[int, dict[int, _Piece]] = defaultdict(dict)  # a sender s, or a receiver as ~r -> its pieces by colour
+    at: dict[int, dict[int, _Piece]] = defaultdict(dict)  # each end's pieces, by colour
     for piece in sorted(pieces, key=lambda p: -math.prod(p.size)):
         first, second = (next(c for c in colours if c not in at[end]) for end in (piece.sender, ~piece.receiver))
         path, end, colour = [], ~piece.receiver, first
@@ -242,10 +243,12 @@ def _block(members: list[_Piece], shard: Shape, shape: Shape, written: list[list
         write.append(column({p.receiver: p.write[d] - lead for p, lead in zip(members, leads)}))
         low = column({p.receiver: lead for p, lead in zip(members, leads)}, 0)
         keep.append((low, column({p.receiver: lead + p.size[d] for p, lead in zip(members, leads)}, 0)))
-    overwrites = any(
-        all(w[p] < start + length and start < w[p] + block for w, block, start, length in zip(write, size, *piece[3:]))
-        for p, earlier in enumerate(written)
-        for piece in earlier
-    )
+
+    def covers(piece: _Piece) -> bool:
+        """Whether the block that the piece's receiver writes now would overlap it."""
+        starts = (column[piece.receiver] for column in write)
+        return all(a < b + m and b < a + n for a, n, b, m in zip(starts, size, piece.write, piece.size))
+
+    overwrites = any(covers(piece) for earlier in written for piece in earlier)
     senders = frozenset(piece.sender for piece in members)
     return Block(size, tuple(padding), tuple(read), tuple(write), tuple(keep) if overwrites else None, senders)

@@ -116,10 +116,12 @@ class Factors:
                     yield assignment
 
     def _relocated(self, base: Assignment, idle: Axes, reserved: Axes) -> Iterator[Assignment]:
+        """`base` with the idle axes that it leaves unused, on each factor in turn as far as they pad it little."""
         used = sum((base[f] for f in self.splittable), reserved)
         left: Axes = ()
         for axis in idle:
-            left += (axis,) if ax.independent((*used, *left, axis)) else ()
+            if ax.independent((*used, *left, axis)):
+                left += (axis,)
         for first in self.splittable if left else ():
             axes = list(base)
             for axis in left:
@@ -191,7 +193,9 @@ def factors_text(factors: Factors, shapes: Sequence[Shape]) -> str:
 
     tensors = [f"[{', '.join(map(spell, *pair))}]" for pair in zip(factors.operands + factors.results, shapes)]
     count, listed = len(factors.operands), ", ".join(f"{name(f)}={size}" for f, size in sizes.items())
-    text = f"({', '.join(tensors[:count])})->({', '.join(tensors[count:])})" + f" {{{listed}}}" * bool(sizes)
+    text = f"({', '.join(tensors[:count])})->({', '.join(tensors[count:])})"
+    if sizes:
+        text += f" {{{listed}}}"
     for kind, chosen in (("reduction", factors.reduced), ("blocked_propagation", factors.whole)):
         if names := [name(f) for f in sizes if f in chosen]:
             text += f" {kind}={{{', '.join(names)}}}"

@@ -32,6 +32,7 @@ def plan_fetch(shape: Shape, before: Sharding, after: Sharding) -> Exchange:
 def _from_one_tile_each(shape: Shape, before: Sharding, after: Sharding) -> Exchange:
     """The usual case, for all devices at once: each new shard lies inside one old tile."""
     devices, size, realm = before.devices, after.shard_shape(shape), before.manual + before.partial
+    # Old tiles are numbered realm by realm. Each device holds one, and needs the one that contains its new shard.
     held, needed = ax.coordinates(realm + before.tiled, devices), ax.coordinates(realm, devices)
     offsets, filled = np.zeros((len(shape), devices), np.int64), np.ones(devices, bool)
     for d, (old, new) in enumerate(zip(before.counts, after.counts)):
@@ -46,7 +47,7 @@ def _from_one_tile_each(shape: Shape, before: Sharding, after: Sharding) -> Exch
         np.arange(len(remote)) - np.searchsorted(needed[remote], needed[remote]), holders.shape[1]
     )
     local = np.flatnonzero(filled & (held == needed))
-    moves = [(local, local)] * bool(len(local))
+    moves = [(local, local)] if len(local) else []  # (senders, receivers) of each round
     moves += [(holders[needed[remote], replica][turn == t], remote[turn == t]) for t in range(turn.max(initial=-1) + 1)]
 
     rounds, zeros = list[Round](), (0,) * devices
@@ -72,4 +73,5 @@ def least_to_fetch(shape: Shape, before: Sharding, after: Sharding) -> tuple[int
         wanted *= np.maximum(high - low, 0)
         held *= np.maximum(np.minimum(high, start + old) - np.maximum(low, start), 0)
         pieces *= (high - 1) // old - low // old + 1
-    return int(((pieces - (held > 0)) * (wanted > 0)).max()), int((wanted - held).max())
+    remote = np.where(held > 0, pieces - 1, pieces)
+    return int(remote[wanted > 0].max(initial=0)), int((wanted - held).max())

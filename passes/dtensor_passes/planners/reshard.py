@@ -17,6 +17,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from dtensor_dialect import axes as ax
 from dtensor_dialect.axes import Axes
@@ -40,6 +41,17 @@ class ReshardPlan:
     cost: float
 
 
+class _RouteRank(NamedTuple):
+    """Orders routes. The smallest wins, field by field."""
+
+    too_many_collectives: bool
+    excess_elements: float
+    """By which the largest buffer exceeds what is allowed."""
+    cost: float
+    peak_elements: int
+    steps: int
+
+
 @functools.lru_cache(1 << 17)
 def plan_reshard(
     shape: Shape, source: Sharding, target: Sharding, itemsize: int = 4, model: CostModel = BYTES
@@ -52,9 +64,10 @@ def plan_reshard(
     bound = max(math.prod(sharding.shard_shape(shape)) for sharding in (source, target))
     allowed = bound * (1 if source.is_even(shape) and target.is_even(shape) else PADDING_SLACK)
 
-    def rank(route: Route, transfers: list[Transfer]) -> tuple[bool, float, float, float, int]:
+    def rank(route: Route, transfers: list[Transfer]) -> _RouteRank:
         peak = max([bound, *(step.peak for step in route)])
-        return len(transfers) > MAX_COLLECTIVES, max(peak, allowed), round(model.total(transfers), 9), peak, len(route)
+        cost = round(model.total(transfers), 9)
+        return _RouteRank(len(transfers) > MAX_COLLECTIVES, max(0, peak - allowed), cost, peak, len(route))
 
     # Planning a permute takes long, so a route is priced in full only while its lower bound could still win.
     routes = dict.fromkeys([*_routes(shape, source, target), *_retiled(shape, source, target)])
@@ -79,7 +92,7 @@ def _retiled(shape: Shape, source: Sharding, target: Sharding) -> Iterator[Route
     )
     if padded != shape:
         ends = Retile(padded, source, source, shape), Retile(shape, target, target, padded)
-        first, last = ((step,) * bool(step.dims) for step in ends)
+        first, last = ((step,) if step.dims else () for step in ends)
         yield from ((*first, *route, *last) for route in _routes(padded, source, target))
 
 

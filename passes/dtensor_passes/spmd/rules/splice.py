@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -56,6 +57,13 @@ class Piece(NamedTuple):
     spans: tuple[Span, ...]
 
 
+class PieceBatch(NamedTuple):
+    """Pieces of one operand that one exchange fetches together."""
+
+    pieces: list[Piece]
+    halos: list[Halo]
+
+
 def whole_box(shape: Shape) -> tuple[Span, ...]:
     return tuple(Span(0, size) for size in shape)
 
@@ -81,14 +89,14 @@ def splice_rule(node: Node, pieces: Sequence[Piece], *, disjoint: bool = True) -
 @functools.lru_cache(4096)
 def _stretch(spans: tuple[Span, ...], tile: int, tiles: int) -> Stretch:
     """What each tile of the result reads. Several spans have neither stride nor dilation."""
-    first = spans[0]
-    parts = []
+    first, parts = spans[0], []
     for low in range(0, tiles * tile, tile):
-        own = [
-            (span.clipped(low, low + tile), span.start + ceil_div(low - span.at, span.dilation) * span.stride)
-            for span in spans
-        ]
-        parts.append(tuple((s.start, s.start + max(0, (s.length - 1) * s.stride + 1), origin) for s, origin in own))
+        own = []
+        for span in spans:
+            read = span.clipped(low, low + tile)
+            origin = span.start + ceil_div(low - span.at, span.dilation) * span.stride
+            own.append((read.start, read.start + max(0, (read.length - 1) * read.stride + 1), origin))
+        parts.append(tuple(own))
     return Stretch((ceil_div(tile, first.dilation) - 1) * first.stride + 1, tuple(parts))
 
 
@@ -98,19 +106,26 @@ class SpliceRule(Rule):
     disjoint: bool
     """Whether the boxes of the tensor operands do not overlap."""
 
-    def batches(self, choice: Choice) -> Iterator[tuple[list[Piece], list[Halo]]]:
-        """The pieces in order, each with its halos. Those that differ only along one sharded dimension go together."""
+    def batches(self, choice: Choice) -> Iterator[PieceBatch]:
+        """The pieces in order. Those that differ only along one sharded dimension go together."""
         shard = choice.results[0].shard_shape(self.sizes)
-        batches: dict[object, tuple[list[int], list[Piece]]] = {}
+        together: dict[Hashable, list[Piece]] = defaultdict(list)
         for index, piece in enumerate(self.pieces):
-            moved = [d for d, axes in enumerate(choice.axes) if axes and (piece.operand, d) in self.elastic]
-            plain = self.disjoint and len(moved) == 1 and piece.spans[moved[0]].is_contiguous
-            key = (piece.operand, piece.spans[: moved[0]], piece.spans[moved[0] + 1 :]) if plain else index
-            batches.setdefault(key, (moved, []))[1].append(piece)
-        for moved, pieces in batches.values():
-            spans = {d: tuple(piece.spans[d] for piece in pieces) for d in moved}
-            stretches = {d: _stretch(spans[d], shard[d], ax.count(choice.axes[d])) for d in moved}
-            yield pieces, [Halo(pieces[0].operand, d, choice.axes[d], stretches[d]) for d in moved]
+            moved = self._moved(piece, choice)
+            if self.disjoint and len(moved) == 1 and piece.spans[moved[0]].is_contiguous:
+                together[piece.operand, piece.spans[: moved[0]], piece.spans[moved[0] + 1 :]].append(piece)
+            else:
+                together[index].append(piece)
+        for pieces in together.values():
+            halos = []
+            for d in self._moved(pieces[0], choice):
+                stretch = _stretch(tuple(piece.spans[d] for piece in pieces), shard[d], ax.count(choice.axes[d]))
+                halos.append(Halo(pieces[0].operand, d, choice.axes[d], stretch))
+            yield PieceBatch(pieces, halos)
+
+    def _moved(self, piece: Piece, choice: Choice) -> list[int]:
+        """The sharded dimensions along which the piece's operand is not simply in place."""
+        return [d for d, axes in enumerate(choice.axes) if axes and (piece.operand, d) in self.elastic]
 
     def traffic(self, node: Node, choice: Choice) -> list[Transfer]:
         found = []
@@ -179,22 +194,29 @@ def fuse_splices(body: Region, book: RuleBook) -> None:
         feeding = [_feeding(value, node.results[0]) for value in node.operands]
         if not any(feeding):
             continue
-        operands: dict[Value, int] = {}
+        operands: dict[Value, int] = {}  # those of the fused node, each with its position
         pieces = []
         for piece in rule.pieces:
-            source = feeding[piece.operand]
-            if source is None or not isinstance(inner := source.rules[0], SpliceRule):
-                pieces.append(Piece(operands.setdefault(node.operands[piece.operand], len(operands)), piece.spans))
-                continue
-            for part in inner.pieces:
-                cut = [(a.clipped(b.start, b.start + b.length), b) for a, b in zip(part.spans, piece.spans)]
-                if all(a.length for a, _ in cut):
-                    spans = tuple(a._replace(at=a.at - b.start + b.at) for a, b in cut)
-                    pieces.append(Piece(operands.setdefault(source.operands[part.operand], len(operands)), spans))
+            for value, spans in _read_through(node.operands[piece.operand], piece, feeding[piece.operand]):
+                pieces.append(Piece(operands.setdefault(value, len(operands)), spans))
         if len(pieces) <= max(_MAX_FUSED_PIECES, len(rule.pieces)):
             node.name, node.operands = "splice", list(operands)
             scalars_first = sorted(pieces, key=lambda piece: bool(node.operands[piece.operand].shape))
             node.rules = book.shared(node, splice_rule(node, scalars_first))
+
+
+def _read_through(value: Value, piece: Piece, source: Node | None) -> Iterator[tuple[Value, tuple[Span, ...]]]:
+    """A piece of `value`, as pieces of the operands of the splice `source` that made it."""
+    if source is None or not isinstance(inner := source.rules[0], SpliceRule):
+        yield value, piece.spans
+        return
+    for part in inner.pieces:
+        spans = []
+        for placed, taken in zip(part.spans, piece.spans):
+            span = placed.clipped(taken.start, taken.start + taken.length)
+            spans.append(span._replace(at=span.at - taken.start + taken.at))
+        if all(span.length for span in spans):
+            yield source.operands[part.operand], tuple(spans)
 
 
 def _fusable(node: Node) -> SpliceRule | None:

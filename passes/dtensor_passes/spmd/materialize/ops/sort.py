@@ -34,23 +34,25 @@ def emit_cut_sort(site: Site, rule: CutSortRule) -> Sequence[ir.Value]:
 
 def _sorted(site: Site, rule: CutSortRule, values: list[ir.Value], real: ir.Value | None) -> list[ir.Value]:
     """The first k. Elements that are not `real` come last."""
-    b, results = site.b, site.clone(values, shape_of(values[0]))
-    if real is None:
-        return _first(b, rule, results)
-    old = results[0].owner.operation
-    attrs = {name: old.attributes[name] for name in old.attributes}
-    types = [x.type for x in (*values, real)]
-    new = ir.Operation.create(old.name, types, [*values, real], attrs, regions=1, loc=b.loc, ip=b.ip)
-    block = old.regions[0].blocks[0]
-    block.append_to(new.regions[0])
-    old.erase()
-    block = new.regions[0].blocks[0]
+    results = site.clone(values, shape_of(values[0]))
+    if real is not None:
+        results = _real_first(site.b, results[0].owner.operation, real)
+    return _first(site.b, rule, results)
+
+
+def _real_first(b: HloOps, sort: ir.Operation, real: ir.Value) -> list[ir.Value]:
+    """Replaces a sort by one that also sorts the flags `real`, and asks its comparator only if both are set."""
+    operands, attrs = [*sort.operands, real], {name: sort.attributes[name] for name in sort.attributes}
+    flagged = ir.Operation.create(sort.name, [x.type for x in operands], operands, attrs, regions=1, loc=b.loc, ip=b.ip)
+    sort.regions[0].blocks[0].append_to(flagged.regions[0])
+    sort.erase()
+    block = flagged.regions[0].blocks[0]
     left, right = (block.add_argument(ir.RankedTensorType.get([], b.i1), b.loc) for _ in range(2))
     returned = block.operations[len(block.operations) - 1]
     with b.at(ir.InsertionPoint(returned)):
-        one_sided = b.like("and", left, b.like("not", right))
-        returned.operands[0] = b.select(b.like("and", left, right), returned.operands[0], one_sided)
-    return _first(b, rule, list(new.results)[:-1])
+        only_left = b.like("and", left, b.like("not", right))
+        returned.operands[0] = b.select(b.like("and", left, right), returned.operands[0], only_left)
+    return list(flagged.results)[:-1]
 
 
 def emit_top_k(site: Site, rule: TopKRule) -> Sequence[ir.Value]:

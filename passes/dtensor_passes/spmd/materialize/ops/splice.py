@@ -21,29 +21,30 @@ def emit_splice(site: Site, rule: SpliceRule) -> Sequence[ir.Value]:
     if site.node.name == "stablehlo.concatenate" and not any(halos for _, halos in batches):
         parts = [site.operands[piece.operand] for piece in rule.pieces]
         return [b.concatenate(parts, site.node.attributes["dimension"])]
+    background: ir.Value | None = None  # a scalar that fills whatever no piece covers
+    if batches and not shape_of(first := site.operands[batches[0].pieces[0].operand]):
+        background, batches = first, batches[1:]
     result: ir.Value | None = None
-    fill: ir.Value | None = None  # a scalar that fills all of `result`, which is not built yet
     for pieces, halos in batches:
         x, spans = site.operands[pieces[0].operand], pieces[0].spans
-        if not shape_of(x):
-            if result is None and fill is None:
-                fill = x
-                continue
-            x, complete = b.broadcast(x, shape, []), False
+        is_scalar = not shape_of(x)
+        # Without halos, a piece fills the tile along the split dimensions, and needs no mask there.
+        needs_mask = is_scalar or bool(halos)
+        if is_scalar:
+            x = b.broadcast(x, shape, [])
         else:
-            x = _sharded_part(site, x, spans, halos, fill)
-            low = [0 if a else span.at for a, span in zip(axes, spans)]
-            if not halos and result is not None:
+            x = _sharded_part(site, x, spans, halos, background)
+            low = [0 if split else span.at for split, span in zip(axes, spans)]
+            if result is not None and not needs_mask:
                 result = b.update(result, x, low)
                 continue
-            high = [0 if a else size - span.end for a, size, span in zip(axes, shape, spans)]
-            x = b.pad(x, low, high, [0 if a else span.dilation - 1 for a, span in zip(axes, spans)], fill)
-            complete = not halos  # then `fill` is around it wherever it should be
-        if result is None and (fill is None or complete):
-            result = x
-        else:
-            result = b.select(_mask(site, rule, pieces), x, b.broadcast(fill, shape, []) if result is None else result)
-    return [b.broadcast(fill, shape, []) if result is None else result]
+            high = [0 if split else size - span.end for split, size, span in zip(axes, shape, spans)]
+            holes = [0 if split else span.dilation - 1 for split, span in zip(axes, spans)]
+            x = b.pad(x, low, high, holes, background)
+        if result is None and background is not None and needs_mask:
+            result = b.broadcast(background, shape, [])
+        result = x if result is None else b.select(_mask(site, rule, pieces), x, result)
+    return [b.broadcast(background, shape, []) if result is None else result]
 
 
 def _sharded_part(site: Site, x: ir.Value, spans: Sequence[Span], halos: list[Halo], fill: ir.Value | None) -> ir.Value:
@@ -64,6 +65,7 @@ def _sharded_part(site: Site, x: ir.Value, spans: Sequence[Span], halos: list[Ha
 
 
 def _mask(site: Site, rule: SpliceRule, pieces: Sequence[Piece]) -> ir.Value | None:
+    """Where in this device's tile the pieces land. One that reaches the end also takes the padding."""
     b, masks = site.b, []
     for piece in pieces:
         bounds = {}
@@ -76,4 +78,7 @@ def _mask(site: Site, rule: SpliceRule, pieces: Sequence[Piece]) -> ir.Value | N
 
 
 def emit_reverse(site: Site, rule: ReverseRule) -> Sequence[ir.Value]:
-    return site.clone([functools.reduce(site.fetch, rule.halos(site.choice), site.operands[0])])
+    (x,) = site.operands
+    for halo in rule.halos(site.choice):
+        x = site.fetch(x, halo)
+    return site.clone([x])
