@@ -121,6 +121,7 @@ def _local(op):
         | {
             "iota": lambda: np.indices(shape)[op.attributes["iota_dimension"].value],
             "reshape": lambda x: x.reshape(shape),
+            "bitcast_convert": lambda x: x.view(np.int32 if x.dtype == np.float32 else np.float32),
             "transpose": lambda x: x.transpose(numbers("permutation")),
             "slice": lambda x: x[window(numbers("start_indices"), shape, x)],
             "dynamic_slice": lambda x, *starts: x[window(starts, shape, x)],
