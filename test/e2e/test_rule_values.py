@@ -228,6 +228,28 @@ def test_a_ragged_dot_stays_one_grouped_product(function, lhs, rhs, result, move
         np.testing.assert_array_equal(run(x, y, sizes)[0], function(x, y, sizes))
 
 
+@pytest.mark.parametrize(
+    ("ragged", "groups", "rhs", "sizes", "result"),
+    [
+        (1, [1], array((2, 3, 8, 5), "x"), [[1, 4, 2], [0, 3, 5]], on("x", "y")),
+        (2, [], array((2, 8, 5), "x"), [[1, 4, 2], [0, 3, 5]], on(None, "x", "y")),
+        (0, [], array((2, 8, 5), "x"), [1, 0, 1], on("x", "y")),
+    ],
+)
+def test_a_batched_ragged_dot(ragged, groups, rhs, sizes, result):
+    dims = lax.RaggedDotDimensionNumbers((([2], [rhs.ndim - 2]), ([0], [0])), [ragged], groups)
+    product, sizes = functools.partial(lax.ragged_dot_general, ragged_dot_dimension_numbers=dims), np.int32(sizes)
+    traced = jax.jit(product, out_shardings=result).trace(
+        array((2, 8, 8), "x", "y"), rhs, array(sizes.shape, dtype="i4")
+    )
+    text, arguments = (
+        traced.lower(lowering_platforms=("tpu",)).as_text(),
+        (numbers(2, 8, 8), numbers(*rhs.shape), sizes),
+    )
+    assert collectives(text) == []
+    np.testing.assert_array_equal(runner(text, 8)(*arguments)[0], product(*arguments))
+
+
 @pytest.mark.parametrize(("lhs", "rhs"), [("[3,1]", "[1,1,1,3]"), ("[1,1,3]", "[3,1,1]"), ("[1,3]", "[1,3,1]")])
 def test_an_uneven_ragged_dot(lhs, rhs):
     def sharded(tiles, rank):
