@@ -13,7 +13,7 @@ from dtensor_dialect.limits import MAX_DEVICES
 from dtensor_dialect.mesh import Mesh
 from dtensor_dialect.quoting import excerpt
 
-_CONSTANTS = ("tf.Const", "arith.constant", "stablehlo.constant")
+_CONSTANTS = ("tf.Const", "arith.constant", "stablehlo.constant", "sdy.constant")
 
 
 def mesh_attr(mesh: Mesh) -> ir.Attribute:

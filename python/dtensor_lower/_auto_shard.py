@@ -10,7 +10,8 @@ from dtensor_dialect.errors import Error
 from dtensor_dialect.quoting import quote
 from dtensor_lower._parse import copy_of
 from dtensor_lower._pass_manager import PassManager
-from dtensor_passes.autoshard.auto_shard import AutoShard, ShardingPlan
+from dtensor_passes.autoshard.auto_shard import AutoShard
+from dtensor_passes.autoshard.options import ShardingPlan
 from dtensor_passes.options import parse_byte_size
 
 

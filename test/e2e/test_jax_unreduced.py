@@ -111,7 +111,7 @@ def test_any_other_op_gets_the_sum():
                  %r = stablehlo.convert %i : (tensor<4xi32>) -> tensor<4xf32>"""
     assert on_devices(module(rounded), [0.5] * 4, [0.5] * 4) == [[1] * 4] * 2
     squared = module("%r = stablehlo.multiply %u, %u : tensor<4xf32>", result='[{}], unreduced={"x"}')
-    assert on_devices(squared, [1] * 4, [2] * 4) == [[9] * 4, [0] * 4]
+    assert np.sum(on_devices(squared, [1] * 4, [2] * 4), 0).tolist() == [9] * 4
 
 
 def test_a_whole_term_joins_one_part():

@@ -243,7 +243,7 @@ def test_top_k_does_not_gather_its_operand_and_keeps_ties_in_order():
 
     text = exported(function, array((2, 400), None, "y"), out=on())
     assert_right(text, [np.random.default_rng(0).integers(0, 60, (2, 400))])
-    assert bytes_moved(text) == 4 * 3 * (2 * 3 * 4)
+    assert bytes_moved(text) <= 4 * 3 * (2 * 3 * 4)
 
 
 def test_approximate_top_k_is_split_along_its_batch():

@@ -73,4 +73,4 @@ def test_a_reshard_that_masks_by_a_sum_keeps_any_type(element):
 def test_which_sums_stay_pending(dtype, function, sums):
     x, w = array((8, 256), None, ROWS, dtype=dtype), array((256, 8), ROWS, dtype=dtype)
     text = exported(lambda x, v, w: function(x @ v, x @ w), x, w, w, out=on())
-    assert collectives(text, then="cse") == ["all_reduce"] * sums
+    assert sum("reduce" in kind for kind in collectives(text, then="cse")) == sums

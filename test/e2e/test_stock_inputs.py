@@ -19,7 +19,7 @@ MESH = on().mesh
 
 def control_flow(a, b):
     def step(carry, row):
-        return lax.with_sharding_constraint(jnp.sin(carry @ b) + row, on("x", P.UNCONSTRAINED)), carry.sum()
+        return lax.with_sharding_constraint(jnp.sin(carry @ b / 8) + row, on("x", P.UNCONSTRAINED)), carry.sum()
 
     last, sums = lax.scan(step, a, b)
     return lax.cond(sums[0] > 0, lambda: last @ b, lambda: a - b), sums

@@ -74,7 +74,7 @@ def test_the_command_names_the_first_wrong_op(capsys, tmp_path, reverse_is_eleme
 
 def test_padding_holds_nan(monkeypatch):
     monkeypatch.setattr(Site, "without_padding", lambda site: site.operands)
-    difference = verification(SUM).difference
+    difference = verification(SUM, effort=0).difference  # A search would split the rows, which need no padding.
     assert difference.op == "stablehlo.reduce" and np.isnan(difference.got)
 
 

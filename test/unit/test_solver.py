@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from types import SimpleNamespace
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,49 +12,64 @@ import dtensor_lower
 from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.mesh import Mesh
 from dtensor_dialect.sdy_sharding import SdyMesh
-from dtensor_passes.autoshard.decisions import Decisions
-from dtensor_passes.autoshard.network import Network, Price, Table, Term
-from dtensor_passes.autoshard.prices import Prices
+from dtensor_passes.autoshard import integer_program
+from dtensor_passes.autoshard.menus import OpenMenus, Restrictions
 from dtensor_passes.autoshard.solve import solve
 from dtensor_passes.autoshard.source import read_source
-from dtensor_passes.autoshard.strategies import Strategies
 from dtensor_passes.planners.topology import TimeModel, Topology
+from dtensor_passes.spmd.decide.encode import Encoding
+from dtensor_passes.spmd.decide.greedy import choose_greedily
+from dtensor_passes.spmd.decide.minimize import Effort, minimize
+from dtensor_passes.spmd.decide.network import Hold, Network, Term
+from dtensor_passes.spmd.decide.prices import Prices
+from dtensor_passes.spmd.decide.problem import Problem
+from dtensor_passes.spmd.decide.repeats import Groups
 from sharding_problems import lowered
 
 
-def table(rng, shape):
-    """Its estimates are well below its prices, so that only the integer program can be right."""
-    costs = rng.integers(0, 100, shape).astype(float)
-    return Table(costs * rng.uniform(0.5, 1, shape), rng.integers(0, 50, shape) * 1.0, lambda i, j: Price(costs[i, j]))
+class Underestimated:
+    """Its estimates are well below its prices until those are asked for."""
+
+    def __init__(self, rng, shape, lowest=0.5):
+        self.prices, self.held = rng.integers(0, 100, shape) * 1.0, rng.integers(0, 50, shape) * 1.0
+        self.estimate = self.prices * rng.uniform(lowest, 1, shape)
+
+    def price(self, row, column):
+        self.estimate[row, column] = self.prices[row, column]
+        return self.prices[row, column]
 
 
-def made_up(seed):
+def made_up(seed, pairs=None, lowest=0.5):
     rng = np.random.default_rng(seed)
-    sizes, terms = [1, *rng.integers(2, 4, 5).tolist()], []
-    for a, b in rng.integers(0, len(sizes), (14, 2)).tolist():
-        span = sorted(rng.integers(0, 6, 2).tolist())
-        terms.append(Term(a, b, table(rng, (sizes[a], sizes[b])), int(rng.integers(1, 4)), *span))
-    return Network(sizes, terms)
+    sizes = [1, *rng.integers(2, 4, 5).tolist()]
+    pairs = pairs or rng.integers(0, len(sizes), (14, 2)).tolist()
+    terms = [Term(a, b, Underestimated(rng, (sizes[a], sizes[b]), lowest), int(rng.integers(1, 4))) for a, b in pairs]
+    return Network(sizes, terms, [Hold(i, *sorted(rng.integers(0, 6, 2).tolist())) for i in range(len(terms))])
 
 
 def of_program(text, topology):
     module, mesh = dtensor_lower.parse(text), SdyMesh(Mesh.of({"x": 4}))
     with module.context, ir.Location.unknown():
-        source, prices = read_source(module, "all", 4, 4), Prices(TimeModel(topology=topology, mesh=mesh.mesh))
-        return Decisions(source.function, source.body, Strategies((mesh.axes("x"),)), prices).network
+        groups = Groups(Problem(read_source(module, "all", 4, 4)), 1000)
+        prices, units = Prices(TimeModel(topology=topology, mesh=mesh.mesh)), [mesh.axes("x")]
+        menus = OpenMenus(units, prices, Restrictions(units))
+        return Encoding(groups, choose_greedily(groups, prices), menus, prices).network
+
+
+def all_labels(network):
+    return itertools.product(*map(range, network.sizes))
 
 
 def check_against_exhaustive_search(network):
-    everything = itertools.product(*map(range, network.sizes))
-    plans = [(network.price(labels).cost, network.peak(labels)[0]) for labels in everything]
-    plans = [plan for plan in plans if plan[0] < math.inf]
+    found = {None: solve(network, None, None, math.inf)}  # before the estimates are all corrected
+    plans = [(network.price(labels), network.peak(labels)[0]) for labels in all_labels(network)]
     least, fastest = min(peak for _, peak in plans), min(plans)[1]
     for budget in (None, least, (least + fastest) // 2):
-        found = solve(network, budget, math.inf, print)
-        best = min(cost for cost, peak in plans if budget is None or peak <= budget)
-        assert (found.price.cost, found.gap) == (pytest.approx(best, rel=1e-9), None)
-        assert budget is None or found.peak <= budget
-    assert solve(network, least - 1, math.inf, print).peak == least
+        solution = found.get(budget) or solve(network, None, budget, math.inf)
+        best = min(price for price, peak in plans if budget is None or peak <= budget)
+        assert (solution.price, solution.gap) == (pytest.approx(best, rel=1e-6), None)
+        assert budget is None or solution.peak <= budget
+    assert solve(network, None, least - 1, math.inf).peak == least
 
 
 @pytest.mark.parametrize("seed", range(15))
@@ -74,13 +90,20 @@ def test_networks_of_programs(function, shapes, topology):
     check_against_exhaustive_search(of_program(lowered(function, *shapes), Topology.load(topology)))
 
 
-def test_repeated_layers_share_their_variables():
-    rng, layers = np.random.default_rng(0), 100
-    within, between = table(rng, (3, 4)), table(rng, (4, 3))
-    terms = [Term(v, v + 1, within if v % 2 else between, 1, v, v) for v in range(1, 2 * layers)]
-    whole = Network([1, *[3, 4] * layers], terms)
-    folded, variables = whole.folded()
-    assert len(folded.sizes) < 12
-    labels = [int(rng.integers(size)) for size in folded.sizes]
-    assert folded.price(labels) == whole.price([labels[v] for v in variables])
-    assert folded.peak(labels) == whole.peak([labels[v] for v in variables])
+@pytest.mark.parametrize("seed", range(10))
+def test_one_pass_solves_chains_and_rings_exactly(seed):
+    network = made_up(seed, [(1, 2), (2, 3), (3, 4), (4, 1), (2, 4), (4, 5), (0, 3)], lowest=1)
+    assert network.price(minimize(network, Effort(1, 1))) == min(map(network.price, all_labels(network)))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_no_pass_is_worse_than_its_start(seed):
+    network = made_up(seed, list(itertools.combinations(range(6), 2)))
+    for start in itertools.islice(all_labels(network), 0, None, 7):
+        assert network.price(minimize(network, Effort(1, 1), start)) <= network.price(start)
+
+
+def test_an_error_of_the_solver_is_no_finished_search(monkeypatch):
+    failed = SimpleNamespace(x=None, status=4, mip_dual_bound=None)
+    monkeypatch.setattr(integer_program.optimize, "milp", lambda *args, **kwargs: failed)
+    assert solve(made_up(0), None, None, math.inf).gap > 0

@@ -9,9 +9,13 @@ import dtensor_lower
 from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.mesh import Mesh
 from dtensor_dialect.sdy_sharding import SdyMesh
+from dtensor_passes.autoshard.menus import OpenMenus, Restrictions
 from dtensor_passes.autoshard.source import read_source
-from dtensor_passes.autoshard.strategies import Strategies
+from dtensor_passes.planners.cost import BYTES
 from dtensor_passes.planners.reshard import plan_reshard
+from dtensor_passes.spmd.decide.choices import unsplit
+from dtensor_passes.spmd.decide.prices import Prices
+from dtensor_passes.spmd.decide.problem import Problem
 from sharding_problems import lowered
 
 
@@ -65,9 +69,11 @@ def axes(word):
 def choices(op, batch=None, units=UNITS, **options):
     module = dtensor_lower.parse(OPS[op]())
     with module.context, ir.Location.unknown():
-        body = read_source(module, "none", 1, units[0][0].devices).body
-        (node,) = (node for node in body.nodes if node.rules[0].heavy)
-        return node.results[0].shape, Strategies(units, **options).choices(node, batch=batch)
+        problem, prices = Problem(read_source(module, "none", 1, units[0][0].devices)), Prices(BYTES)
+        (node,) = (node for node in problem.of_node if node.rules[0].heavy)
+        restrictions = Restrictions(units, batch={} if batch is None else {node: batch}, **options)
+        menu = OpenMenus(units, prices, restrictions).menu(problem.of_node[node], unsplit(node, node.rules[0]), ())
+        return node.results[0].shape, menu.choices
 
 
 @pytest.mark.parametrize("order", ["01", "10"])

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -16,9 +17,11 @@ from typing import NamedTuple
 import numpy as np
 from scipy import optimize, sparse
 
-from .network import Array, Indices, Labels, Network
+from ..spmd.decide.network import Array, Indices, Labels, Network
 
 _MARGIN = 4
+_OPTIMAL, _INFEASIBLE = 0, 2
+"""The statuses of a search that finished. After a time limit or an error, a better plan may exist."""
 _COST_RANGE = 1e7  # HiGHS's tolerances are absolute, and the costs that break ties are small
 
 
@@ -39,15 +42,15 @@ class IntegerProgram:
         self._network, self._kept = network, kept
         self._sizes = sizes = [len(labels) for labels in kept]
         self._starts = starts = np.cumsum([0, *sizes])
-        self._held = [table.held[np.ix_(kept[a], kept[b])] for a, b, table in network.groups]
-        groups = list(zip(network.groups, network.weights))
-        slack = max(0, ceiling - sum(weight * table.estimate.min() for (*_, table), weight in groups))
+        self._held = [table.held[np.ix_(kept[a], kept[b])] for a, b, table, _ in network.terms]
+        estimates = [table.estimate[np.ix_(kept[a], kept[b])] for a, b, table, _ in network.terms]
+        slack = max(0, ceiling - sum(term.weight * estimate.min() for term, estimate in zip(network.terms, estimates)))
         costs = []
-        for (a, b, table), weight in groups:
+        for (a, b, table, weight), estimate in zip(network.terms, estimates):
             costs.append(cost := np.full((sizes[a], sizes[b]), np.inf))
-            excess = table.estimate[np.ix_(kept[a], kept[b])] - table.estimate.min()
+            excess = estimate - estimate.min()
             for i, j in np.argwhere((weight * excess <= _MARGIN * slack) & (np.eye(sizes[a]) > 0 if a == b else True)):
-                cost[i, j] = weight * table.price(kept[a][i], kept[b][j]).cost
+                cost[i, j] = weight * table.price(kept[a][i], kept[b][j])
         single, pairs = network.summed(costs, sizes)
         parts = [part.ravel() for part in (*single, *pairs.values())]
         self._floor = sum(part.min() for part in parts)
@@ -91,7 +94,7 @@ class IntegerProgram:
                 np.append(self._bytes_at(position) / (limit or 0.5), -1) for position in watched if limit is not None
             ]
             memory = [optimize.LinearConstraint(np.array(rows) * 1e4, ub=0)] if rows else []
-            with _stdout_to_stderr() if rows else contextlib.nullcontext():
+            with _stdout_to_stderr() if rows and threading.active_count() == 1 else contextlib.nullcontext():
                 result = optimize.milp(
                     costs,
                     integrality=np.arange(len(costs)) < self._starts[-1],
@@ -101,11 +104,11 @@ class IntegerProgram:
                 )
             bound = max(bound, result.mip_dual_bound or 0)
             if result.x is None:
-                return Outcome(None, bound, result.status != 1)
+                return Outcome(None, bound, result.status == _INFEASIBLE)
             labels = [int(kept[result.x[s : s + len(kept)].argmax()]) for kept, s in zip(self._kept, self._starts)]
             peak, position = self._network.peak(labels)
             if limit is None or (peak <= limit if fixed else position in watched):
-                return Outcome(labels, bound, result.status == 0)
+                return Outcome(labels, bound, result.status == _OPTIMAL)
             if position in watched:  # over the limit by less than HiGHS's tolerance
                 upper[-1] -= 1e-5
             else:
@@ -120,7 +123,10 @@ class IntegerProgram:
 
 @contextlib.contextmanager
 def _stdout_to_stderr() -> Iterator[None]:
-    """HiGHS prints a line when it repairs a rounded solution, and standard output may be carrying the module."""
+    """HiGHS prints a line when it repairs a rounded solution, and standard output may be carrying the module.
+
+    All threads share that output, so it is only turned aside in a process that has no others.
+    """
     saved = os.dup(1)
     os.dup2(2, 1)
     try:

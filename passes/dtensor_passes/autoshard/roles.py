@@ -4,32 +4,39 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from ..spmd.graph import Node, Region, Value
+from ..spmd.graph import Graph, Node, Region, Value
 from ..spmd.read.propagate import edges
 
 _MAX_UPDATE_LENGTH = 16
 
 
-def updated_arguments(function: Node, body: Region) -> dict[int, int]:
-    """For each result that replaces an argument in the next step, that argument.
+def updated_arguments(graph: Graph) -> dict[Value, Value]:
+    """For each result that replaces an argument in the next step, that argument, unless their annotations differ.
 
     It is the one that is donated to it, or else the nearest that it is computed from without a change of shape.
     """
-    index, found = {value: i for i, value in enumerate(body.arguments)}, []
-    for i, attributes in enumerate(function.op.attributes.get("arg_attrs") or ()):
-        if "tf.aliasing_output" in attributes:
+    arguments, results = graph.body.arguments, graph.body.results
+    index, found = {value: i for i, value in enumerate(arguments)}, []
+    for i, attributes in enumerate(graph.function.op.attributes.get("arg_attrs") or ()):
+        if "tf.aliasing_output" in attributes and attributes["tf.aliasing_output"].value in range(len(results)):
             found.append((0, attributes["tf.aliasing_output"].value, i))
-    for r, result in enumerate(body.results):
+    for r, result in enumerate(results):
         frontier = {result: None}
         for distance in range(1, _MAX_UPDATE_LENGTH):
             frontier = {source: None for value in frontier for source in _sources(value)}
             found += [(distance, r, index[value]) for value in frontier if value in index]
-    tensors, pairs, taken = {r: value.tensor for r, value in enumerate(body.results)}, {}, set()
+    pairs, taken = dict[Value, Value](), set[int]()
     for _, r, i in sorted(found):
-        if r not in pairs and i not in taken and tensors.get(r) is body.arguments[i].tensor:
-            pairs[r] = i
+        if results[r] not in pairs and i not in taken and results[r].tensor is arguments[i].tensor:
+            pairs[results[r]] = arguments[i]
             taken.add(i)
-    return pairs
+    return {result: argument for result, argument in pairs.items() if _can_agree(result, argument)}
+
+
+def _can_agree(result: Value, argument: Value) -> bool:
+    written = {value.sharding for value in (result, argument) if value.bound}
+    is_plain = all(s.is_even(result.shape) and not s.partial and not s.manual and s.owner is None for s in written)
+    return len(written) < 2 and (is_plain or (result.bound and argument.bound))
 
 
 def _sources(value: Value) -> list[Value]:

@@ -1,64 +1,65 @@
-"""Finds the cheapest labels within a memory budget."""
+"""Finds the cheapest labels of a network within a memory budget."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import time
 from typing import NamedTuple
 
 import numpy as np
 
+from ..spmd.decide.minimize import Effort, ever_smaller, minimize
+from ..spmd.decide.network import Indices, Labels, Network
 from .integer_program import IntegerProgram
-from .network import Labels, Network, Price
-from .shortlist import is_small, rank, shortlist
 
-_FOLD_ABOVE = 600
+_EFFORT, _RENTED_EFFORT = Effort(passes=16, patience=5), Effort(passes=4, patience=2)
+_MAX_COLUMNS = 16000
+"""The integer program gets every label if the pairs of labels are no more than this."""
 _BUDGET_GAP = 0.005
-_RENTS = [4.0**k for k in range(-4, 6)]
-"""Prices of memory to try, in units of the fastest plan's cost over its peak. They do not depend on the budget,
-so the least budget that one run reports is met by the next."""
 
 
 class Solution(NamedTuple):
-    """If no plan was found within the budget, this is the smallest."""
+    """If no labels were found within the budget, these take the least memory."""
 
     labels: Labels
-    price: Price
+    price: float
     peak: int
     gap: float | None
-    """How much of the cost a better plan might save, if time ran out."""
+    """How much of the price better labels might save, if time ran out."""
 
 
-def solve(whole: Network, budget: int | None, deadline: float, progress: Callable[[str], None]) -> Solution:
-    network, variables = whole.folded() if len(whole.sizes) > _FOLD_ABOVE else (whole, list(range(len(whole.sizes))))
-    small = is_small(network)
+def solve(network: Network, start: Labels | None, budget: int | None, deadline: float) -> Solution:
+    """The search proposes labels, and an integer program takes the best for each variable from among the proposals."""
 
     def merit(labels: Labels) -> tuple[int, float]:
-        return 0 if budget is None else max(budget, network.peak(labels)[0]), network.price(labels).cost
+        return 0 if budget is None else max(budget, network.peak(labels)[0]), network.price(labels)
 
-    progress(f"ranking the strategies of {len(network.sizes)} decisions")
-    rankings = [rank(network, np.zeros(len(network.groups)), deadline)]
-    plans: list[Labels] = [rankings[0].labels]
-    peak, position = network.peak(plans[0])
-    watched, unit, tight = [position], network.price(plans[0]).cost / max(1, peak), budget is not None and peak > budget
-    for rent in _RENTS:
-        if budget is None or peak <= budget:
+    def fits(labels: Labels) -> bool:
+        return budget is None or network.peak(labels)[0] <= budget
+
+    plans = [minimize(network, _EFFORT, start)]
+    if start is not None and time.monotonic() < deadline:
+        plans.append(minimize(network, _EFFORT))
+    cheapest = min(plans, key=network.price)
+    watched = [network.peak(cheapest)[1]]
+    for labels in ever_smaller(network, _RENTED_EFFORT, cheapest, watched) if not fits(cheapest) else ():
+        plans.append(labels)
+        if fits(labels) or time.monotonic() > deadline:
             break
-        progress(f"the peak is {peak} bytes; ranking again with dearer memory")
-        live = np.max([network.live(position) for position in watched], 0)
-        rankings.append(rank(network, rent * unit * (live + 0.01), deadline))
-        plans.append(rankings[-1].labels)
-        peak, position = network.peak(plans[-1])
-        watched += [position] * (position not in watched)
-
-    progress("solving the integer program")
-    best = min(plans, key=merit)
-    fits = budget is None or network.peak(best)[0] <= budget
-    kept = shortlist(network, [best, *plans[-2:]], rankings[-2:])
-    program = IntegerProgram(network, kept, network.price(best).cost if fits else np.inf)
-    outcome = program.cheapest(budget, watched, _BUDGET_GAP if tight and not small else 0, deadline)
-    if outcome.labels is None and not fits:
+    best, is_small = min(plans, key=merit), _is_small(network)
+    kept: list[Indices] = [np.arange(size) for size in network.sizes] if is_small else [*map(np.unique, zip(*plans))]
+    program = IntegerProgram(network, kept, network.price(best) if fits(best) else np.inf)
+    outcome = program.cheapest(budget, watched, 0 if is_small or fits(cheapest) else _BUDGET_GAP, deadline)
+    if outcome.labels is None and not fits(best):
         outcome = program.smallest(network.peak(best)[0], watched, deadline)
+        if outcome.labels is not None and outcome.finished:  # The cheapest of the smallest.
+            best = min(outcome.labels, best, key=merit)
+            outcome = program.cheapest(network.peak(best)[0], watched, 0 if is_small else _BUDGET_GAP, deadline)
     best = min(outcome.labels or best, best, key=merit)
     price = network.price(best)
-    gap = None if outcome.finished else max(0, 1 - outcome.bound / price.cost) if price.cost else 0
-    return Solution([best[v] for v in variables], price, network.peak(best)[0], gap)
+    gap = None if outcome.finished else max(0, 1 - outcome.bound / price) if price else 0
+    return Solution(best, price, network.peak(best)[0], gap)
+
+
+def _is_small(network: Network) -> bool:
+    pairs = {(min(a, b), max(a, b)) for a, b, _, _ in network.terms if a != b}
+    return sum(network.sizes[a] * network.sizes[b] for a, b in pairs) <= _MAX_COLUMNS

@@ -2,34 +2,22 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.errors import Error, op_error
 from dtensor_dialect.limits import MAX_FUNCTION_COPIES
 from dtensor_dialect.walk import all_ops, ops_named
 
-from ..spmd.graph import Node, Region, prune
-from ..spmd.materialize.program import is_entry
-from ..spmd.read.annotations import HLO, SDY
-from ..spmd.read.prepare import Prepared, prepare
-from ..spmd.read.propagate import propagate, spread_manual_axes
+from ..spmd.graph import Graph
+from ..spmd.read.annotations import CHOICE, HLO, SDY
+from ..spmd.read.graphs import entry_functions, is_entry, make_graph
+from ..spmd.read.prepare import prepare
 from ..spmd.read.reader import Reader
 from ..spmd.read.unshard import is_constraint, strip_annotations
 from ..spmd.rules import RuleBook
 
 
-@dataclass(frozen=True)
-class Source:
-    """Each node of `body` has an op of its own. An unbound value has the sharding that propagation suggests."""
-
-    prepared: Prepared
-    function: Node
-    body: Region
-
-
-def read_source(module: ir.Module, keep: str, stated: int, devices: int) -> Source:
-    """`stated` is the number of devices that the module's annotations are for."""
+def read_source(module: ir.Module, keep: str, stated: int, devices: int) -> Graph:
+    """Each node of the graph has an op of its own. `stated` is the number of devices that the annotations are for."""
     copy = module.operation.clone(ip=False)
     by_hlo = any(_is_annotated(op, HLO) for op in all_ops(copy))
     _drop_annotations(copy, keep)
@@ -39,30 +27,28 @@ def read_source(module: ir.Module, keep: str, stated: int, devices: int) -> Sour
         advice = "plan for as many" + ", or use keep=none" * (keep != "none")
         raise op_error(kept[0], f"is annotated for {stated} devices, but the mesh has {devices}; {advice}")
     for op in ops:
-        if op.name == "sdy.sharding_group" or (op.name == "sdy.mesh" and not kept):
+        if CHOICE in op.attributes:
+            del op.attributes[CHOICE]
+        elif op.name == "sdy.sharding_group" or (op.name == "sdy.mesh" and not kept):
             op.erase()
     prepared = prepare(copy, devices, propagate=False)
-    entries = [f for f in ops_named(prepared.module, {"func.func"}) if is_entry(f)]
-    if len(entries) != 1:
-        raise Error(f"there are {len(entries)} public functions; expected one, such as @main", copy.location)
-    if ops_named(prepared.module, {"func.call"}):
-        Reader(prepared, RuleBook()).function(entries[0])  # refuses recursion, and more than may be inlined
-        _separate_calls(entries[0], ir.SymbolTable(prepared.module))
-    function, body = Node("function", entries[0], []), Reader(prepared, RuleBook()).function(entries[0])
+    function, *others = entry_functions(prepared)
+    if others:
+        raise Error(f"there are {1 + len(others)} public functions; expected one, such as @main", copy.location)
+    _separate_calls(function, ir.SymbolTable(prepared.module))
+    rules = RuleBook()
+    body = Reader(prepared, rules).function(function)
     for key, values in (("arg_attrs", body.arguments), ("res_attrs", body.results)):
-        for value, attributes in zip(values, function.op.attributes.get(key) or [{}] * len(values)):
+        for value, attributes in zip(values, function.attributes.get(key) or [{}] * len(values)):
             value.bound |= by_hlo and keep != "none" and not prepared.by_shardy
             if SDY in attributes and (found := prepared.annotations.read(attributes[SDY], (len(value.shape),))[0]):
                 value.open = found.open_dims
-    if kept:
-        if not prepared.by_shardy:
-            spread_manual_axes(body, devices)
-        written = {v: v.sharding for node in body.walk() for v in node.results + node.operands if v.bound}
-        propagate(body)
-        for value, sharding in written.items():
-            value.sharding = sharding
-    prune(body, function)
-    return Source(prepared, function, body)
+    values = [*body.arguments, *(value for node in body.walk() for value in node.results)]
+    written = {value: value.sharding for value in values if value.bound and value.open}
+    graph = make_graph(prepared, rules, function, body)
+    for value, sharding in written.items():  # Open dimensions are left to the plan, and not to propagation.
+        value.sharding = sharding
+    return graph
 
 
 def _is_annotated(op: ir.Operation, *names: str) -> bool:

@@ -1,12 +1,15 @@
-"""Writes a plan into the module as annotations.
+"""Writes a plan into the module that it was made for.
 
-Every result that is computed is annotated, unless it stays a pending sum. An operand is constrained
-where the op needs it in another sharding than it is in.
+Annotations say all that any partitioner can read: the sharding of each result that is no pending sum, and a constraint
+for each reshard of an operand. Where those leave an op's choice open it is written too, so that
+`--spmd-partition` has nothing left to decide.
 """
 
 from __future__ import annotations
 
 import functools
+from collections import Counter
+from typing import NamedTuple
 
 from dtensor_dialect import axes as ax
 from dtensor_dialect import hlo_sharding, sdy_sharding
@@ -17,32 +20,67 @@ from dtensor_dialect.sharding import Sharding
 from dtensor_dialect.walk import all_ops, ancestors
 
 from ..analysis.trips import yielded
-from ..spmd.graph import COPY, Node, Value
-from ..spmd.read.annotations import HLO, SDY, WRITTEN
+from ..spmd.decide.choices import is_rebuilt
+from ..spmd.decide.problem import is_handed_on
+from ..spmd.graph import COPY, Node, Pin
+from ..spmd.plan import ComputeStep, Copy, MoveStep, Plan, RegionStep, WholeStep
+from ..spmd.read.annotations import CHOICE, HLO, PLANNED, SDY, WRITTEN
+from ..spmd.read.pins import carried_attribute, implied_pin, pin_attribute
 from ..spmd.read.unshard import as_dict, is_constraint, strip_annotations, unannotated
-from .decisions import Decisions
-from .network import Labels
-from .source import Source, bypass
+from .source import bypass
+
+_OpStep = ComputeStep | WholeStep | RegionStep
+
+
+class _Constrained(NamedTuple):
+    """A value of the IR in the sharding `held`, and its constraints by the number of the copy that they make."""
+
+    held: Sharding
+    constraints: dict[int, ir.Operation]
 
 
 class Writer:
     """Replaces the input's annotations if the mesh can spell them all. Otherwise adds to them, in their form."""
 
-    def __init__(self, source: Source, mesh: SdyMesh, decisions: Decisions, labels: Labels) -> None:
-        self._source, self._mesh, self._decisions, self._labels = source, mesh, decisions, labels
-        self._module, self._symbol, self._shardy = source.prepared.module, "mesh", True
-        self._pins: dict[ir.Value, tuple[Sharding | None, dict[tuple[object, str], ir.Operation]]] = {}
+    def __init__(self, plan: Plan, mesh: SdyMesh) -> None:
+        self._plan, self._graph, self._mesh = plan, plan.graph, mesh
+        self._module, self._symbol, self._shardy = plan.graph.module, "mesh", True
+        self._constrained: dict[ir.Value, _Constrained] = {}
+        self._sources = {step.target.number: step.source for step, _ in plan.body.walk() if isinstance(step, MoveStep)}
         self._spell = functools.cache(self._spelt)
-        body, by_shardy = source.body, source.prepared.by_shardy
-        values = [*body.arguments, *(value for node in body.walk() for value in node.results)]
-        self._replaces = all(
-            self._spelt(v.sharding) and (by_shardy or not v.sharding.manual) for v in values if v.bound
-        ) and (by_shardy or not any(map(_needs_hlo_form, all_ops(self._module))))
+        body, by_shardy = plan.graph.body, plan.graph.by_shardy
+        bound = [v for v in (*body.arguments, *(value for node in body.walk() for value in node.results)) if v.bound]
+        self._replaces = all(self._spelt(value.sharding) for value in bound)
+        if not by_shardy:
+            has_manual_values = any(value.sharding.manual for value in bound)
+            self._replaces &= not has_manual_values and not any(map(_needs_hlo_form, all_ops(self._module)))
         self._shardy = self._replaces or by_shardy
 
     def write(self) -> None:
-        ops, function, body = all_ops(self._module), self._source.function.op, self._source.body
-        old = [op for op in ops if is_constraint(op)] if self._replaces else []
+        ops, function, body = all_ops(self._module), self._graph.function.op, self._plan.body
+        old = [op for op in ops if is_constraint(op)]
+        self._clear(ops)
+        self._module.attributes["mhlo.num_partitions"] = ir.Attribute.parse(f"{self._mesh.mesh.size} : i32")
+        self._module.attributes[PLANNED] = ir.UnitAttr.get()
+        for key, copies in (("arg_attrs", body.arguments), ("res_attrs", body.results)):
+            before = function.attributes.get(key) or [ir.DictAttr.get({})] * len(copies)
+            function.attributes[key] = ir.ArrayAttr.get([self._boundary(*pair) for pair in zip(copies, before)])
+        steps = {step.node: step for step, _ in body.walk() if isinstance(step, _OpStep)}
+        nodes = list(self._graph.body.walk())
+        nodes_of_op = Counter(node.op for node in nodes if node.name != COPY)
+        alone = {node for node in nodes if nodes_of_op[node.op] == 1 and node.name not in ("enter", "leave")}
+        for node in nodes:
+            if node.name == COPY:
+                self._restate(node)
+            elif node in alone and node.rules and is_rebuilt(node.results[0]):
+                self._annotate(node, [value.sharding if value.bound else None for value in node.results])
+            elif node in alone:
+                self._write_step(steps[node])
+        self._constrain_other_users()
+        for op in old if self._replaces else ():
+            bypass(op)
+
+    def _clear(self, ops: list[ir.Operation]) -> None:
         for op in ops:
             if self._replaces or op.name == "builtin.module":
                 strip_annotations(op)
@@ -52,40 +90,20 @@ class Writer:
                 _unmark(op)
         if self._shardy:
             self._declare_mesh(self._replaces and not any(op.name == "sdy.manual_computation" for op in ops))
-        self._module.attributes["mhlo.num_partitions"] = ir.Attribute.parse(f"{self._mesh.mesh.size} : i32")
-        for key, values in (("arg_attrs", body.arguments), ("res_attrs", body.results)):
-            before = function.attributes.get(key) or [ir.DictAttr.get({})] * len(values)
-            function.attributes[key] = ir.ArrayAttr.get([self._boundary(*pair) for pair in zip(values, before)])
-        for node in body.walk():
-            if node.name != COPY and node.name not in ("enter", "leave"):
-                self._annotate(node)
-                self._pin_operands(node)
-            elif node.name == COPY and is_constraint(node.op) and (self._replaces or node.results[0].open):
-                (operand,), (result,) = node.operands, node.results
-                self._pin(node.op, 0, self._at(result) or result.sharding, self._at(operand), node)
-        self._pin_other_users()
-        for op in old:
-            bypass(op)
 
     def _declare_mesh(self, alone: bool) -> None:
-        meshes, block = self._source.prepared.annotations.meshes, self._module.regions[0].blocks[0]
+        meshes, block = self._graph.names.meshes, self._module.regions[0].blocks[0]
         same = next((name for name, mesh in meshes.items() if mesh == self._mesh), None)
         for op in [view.operation for view in block] if alone else ():
             if op.name == "sdy.mesh" and op.attributes["sym_name"].value != same:
                 op.erase()
-        symbols = ir.SymbolTable(self._module)
         if same is None:
-            axes = ", ".join(
-                f"{quote(name)}={size}" for name, size in zip(self._mesh.mesh.names, self._mesh.mesh.sizes)
-            )
-            op = ir.Operation.parse(f"sdy.mesh @mesh = <[{axes}]>")
+            sizes = zip(self._mesh.mesh.names, self._mesh.mesh.sizes)
+            op = ir.Operation.parse(f"sdy.mesh @mesh = <[{', '.join(f'{quote(n)}={size}' for n, size in sizes)}]>")
+            symbols = ir.SymbolTable(self._module)
             ir.InsertionPoint.at_block_begin(block).insert(op)
             same = symbols.insert(op).value
         self._symbol = same
-
-    def _at(self, value: Value) -> Sharding | None:
-        placement = self._decisions.placed.get(value)
-        return placement and placement.chosen(self._labels)
 
     def _spelt(self, sharding: Sharding) -> str | None:
         if not self._shardy:
@@ -98,92 +116,103 @@ class Writer:
     def _attribute(self, text: str) -> ir.Attribute:
         return ir.Attribute.parse(f"#sdy.sharding{text}") if self._shardy else ir.StringAttr.get(text)
 
-    def _boundary(self, value: Value, attributes: ir.DictAttr) -> ir.DictAttr:
-        text = self._spell(self._decisions.placed[value].chosen(self._labels))
-        if not text or value.tensor.element is None:
+    def _boundary(self, copy: Copy, attributes: ir.DictAttr) -> ir.DictAttr:
+        text = self._spell(copy.sharding)
+        if not text or copy.value.tensor.element is None:
             return attributes
         return ir.DictAttr.get(unannotated(attributes) | {SDY if self._shardy else HLO: self._attribute(text)})
 
-    def _annotate(self, node: Node) -> None:
+    def _restate(self, node: Node) -> None:
+        """A constraint of the input, with its open dimensions closed."""
+        (result,) = node.results
+        op, text = node.op, self._spell(self._plan.homes.get(result, result.sharding))
+        if text and is_constraint(op) and (self._replaces or result.open):
+            op.operands[0] = self._constraint(op.operands[0], text, ir.InsertionPoint(op), op).result
+
+    def _write_step(self, step: _OpStep) -> None:
+        node, op = step.node, step.node.op
+        homes = [self._plan.homes[value] for value in node.results]
+        self._annotate(node, [home if v.bound or _is_stated(home) else None for v, home in zip(node.results, homes)])
+        if isinstance(step, ComputeStep):
+            is_annotated = SDY in op.attributes or HLO in op.attributes or not any(v.shape for v in node.results)
+            if not is_annotated or _pin(step) != implied_pin(node, homes[0]):
+                op.attributes[CHOICE] = pin_attribute(_pin(step))
+        elif node.regions or node.name == "stablehlo.optimization_barrier":
+            op.attributes[CHOICE] = carried_attribute([copy.sharding for copy in step.results])
+        as_read = node.name == op.name and [x.type for x in op.operands] == [v.tensor.type for v in node.operands]
+        for index, copy in enumerate(step.operands) if as_read else ():
+            self._supply(op, index, copy)
+        for region, body in zip(op.regions, step.bodies) if isinstance(step, RegionStep) else ():
+            for index, copy in enumerate(body.results):
+                self._supply(yielded(region), index, copy)
+
+    def _annotate(self, node: Node, shardings: list[Sharding | None]) -> None:
         op, results = node.op, node.results
         if op.results.types != [value.tensor.type for value in results] or SDY in op.attributes or HLO in op.attributes:
             return
-        for i, value in enumerate(results):
-            sharding = self._at(value) or (value.sharding if value.bound else None)
-            text = value.shape and sharding and (value.bound or _is_stated(sharding)) and self._spell(sharding)
-            if not text or not sharding:
+        for index, (value, sharding) in enumerate(zip(results, shardings)):
+            if not value.shape or not sharding or not (text := self._spell(sharding)):
                 continue
             if len(results) > 1 or node.regions:
-                self._surround(node, i, sharding, text)
+                self._constrain_result(node, index, text)
             elif self._shardy:
                 op.attributes[SDY] = ir.Attribute.parse(f"#sdy.sharding_per_value<[{text}]>")
             else:
                 op.attributes[HLO] = self._attribute(text)
 
-    def _surround(self, node: Node, i: int, sharding: Sharding, text: str) -> None:
-        """Constrains a result, and all that flows into it through regions.
-
-        An attribute would not do: XLA drops results that are not needed, but not their shardings.
-        """
+    def _constrain_result(self, node: Node, index: int, text: str) -> None:
+        """An attribute would not do: XLA drops results that are not needed, but not their shardings."""
         op = node.op
-        starts = [(op.results[i], ir.InsertionPoint.after(op))]
-        ends = [(yielded(inner), region.results) for inner, region in zip(op.regions, node.regions)]
+        starts = [(op.results[index], ir.InsertionPoint.after(op))]
         if node.name == "stablehlo.while":
-            body = op.regions[1].blocks[0]
-            handed_on = ends[1][0].operands[i] == body.arguments[i]
-            if handed_on and node.operands[i].depth:
+            if node.operands[index].depth and is_handed_on(node, index):
                 return
-            pending = (last := self._at(ends[1][1][i])) and last.partial
-            ends = [(op, node.operands)] + ends[1:] * (not handed_on and not pending)
-            starts += [(body.arguments[i], ir.InsertionPoint.at_block_begin(body))] * (not pending)
-        for user, values in ends:
-            self._pin(user, i, sharding, self._at(values[i]), node)
+            body = op.regions[1].blocks[0]
+            starts.append((body.arguments[index], ir.InsertionPoint.at_block_begin(body)))
         for x, ip in starts:
             if uses := _uses(x):
                 constraint = self._constraint(x, text, ip, op)
-                for user, index in uses:
-                    user.operands[index] = constraint.result
+                for user, position in uses:
+                    user.operands[position] = constraint.result
 
-    def _pin_operands(self, node: Node) -> None:
-        if not node.rules or [x.type for x in node.op.operands] != [value.tensor.type for value in node.operands]:
-            return
-        for i, (value, placement) in enumerate(zip(node.operands, self._decisions.needed.get(node, ()))):
-            held, needed = self._at(value), placement.chosen(self._labels)
-            unwritten = value.node is not None and value.node.name == COPY and not is_constraint(value.node.op)
-            if held and (needed != held or unwritten) and value.shape and _is_stated(needed):
-                shared = self._decisions.shared.get(value)
-                self._pin(
-                    node.op, i, needed, held, needed if shared and shared.chosen(self._labels) == needed else node
-                )
+    def _supply(self, op: ir.Operation, index: int, copy: Copy) -> None:
+        if copy.value.shape and not is_rebuilt(copy.value):
+            op.operands[index] = self._copied(op.operands[index], copy, op)
 
-    def _pin(self, op: ir.Operation, index: int, sharding: Sharding, held: Sharding | None, owner: object) -> None:
-        """Operands with the same `owner` share one constraint, which stays out of the loops that they are in."""
-        x = op.operands[index]
-        if not (text := self._spell(sharding)):
-            return
-        made = self._pins.setdefault(x, (held, {}))[1]
-        if (owner, text) not in made:
-            home = x.owner if isinstance(x.owner, ir.Block) else x.owner.operation.block
-            around = (one for one in (op, *ancestors(op)) if one.block == home)
-            ip = ir.InsertionPoint(op if isinstance(owner, Node) else next(around))
-            made[owner, text] = self._constraint(x, text, ip, op)
-        op.operands[index] = made[owner, text].result
+    def _copied(self, x: ir.Value, copy: Copy, user: ir.Operation) -> ir.Value:
+        """`x` behind a constraint for each reshard that leads to `copy`. All users of one copy share its constraint."""
+        source = self._sources.get(copy.number)
+        if source is None or source.value is not copy.value or copy.sharding == self._plan.homes[copy.value]:
+            return x
+        x = self._copied(x, source, user)
+        if not _is_stated(copy.sharding) or not (text := self._spell(copy.sharding)):
+            return x
+        made = self._constrained.setdefault(x, _Constrained(source.sharding, {})).constraints
+        around = (user, *ancestors(user))
+        if copy.number not in made or not any(made[copy.number].block == op.block for op in around):
+            made[copy.number] = self._constraint(x, text, ir.InsertionPoint(user), user)
+        return made[copy.number].result
 
     def _constraint(self, x: ir.Value, text: str, ip: ir.InsertionPoint, cause: ir.Operation) -> ir.Operation:
         name, attributes = "sdy.sharding_constraint", {"sharding": self._attribute(text)}
         if not self._shardy:
             name = "stablehlo.custom_call"
             attributes = {"call_target_name": ir.StringAttr.get("Sharding"), HLO: self._attribute(text)}
-        return ir.Operation.create(name, [x.type], [x], attributes, loc=cause.location, ip=ip)
+        return ir.Operation.create(name, [x.type], [x], attributes, loc=cause.location, ip=ip).operation
 
-    def _pin_other_users(self) -> None:
-        """Where a value's constraints all agree, Shardy gives their result to the users that have none."""
-        for x, (held, made) in self._pins.items():
-            if self._shardy and held and len({text for _, text in made}) == 1 and (text := self._spell(held)):
-                pins = {pin.operation for pin in made.values()}
+    def _constrain_other_users(self) -> None:
+        """Where a value has one constraint, Shardy gives its result to the later users that have none."""
+        for x, (held, made) in self._constrained.items():
+            if self._shardy and len(made) == 1 and _is_stated(held) and (text := self._spell(held)):
                 for op, index in _uses(x):
-                    if op not in pins:
+                    if op not in made.values():
                         op.operands[index] = self._constraint(x, text, ir.InsertionPoint(op), op).result
+
+
+def _pin(step: ComputeStep) -> Pin:
+    rule, axes, operands, results = step.choice
+    pending = [axis for i in rule.linear for axis in operands[i].partial if axis not in sum(axes, ())]
+    return Pin(step.node.rules.index(rule), Sharding(results[0].devices, axes).with_partial(tuple(pending)))
 
 
 def _uses(x: ir.Value) -> list[tuple[ir.Operation, int]]:

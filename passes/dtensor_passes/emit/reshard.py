@@ -10,7 +10,7 @@ from dtensor_dialect import ops
 from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.axes import Axes
 
-from ..planners.reshard import ReshardPlan
+from ..planners.reshard import PricedRoute
 from ..planners.steps import Defer, Permute, Retile, Shuffle, Spread
 from .exchange import emit_exchange
 from .groups import spell_groups
@@ -19,14 +19,14 @@ from .local import LocalOps, element_of, identity, shape_of
 _IDEMPOTENT = ("Min", "Max", "Any", "All")
 
 
-def emit_reshard(b: LocalOps, x: ir.Value, plan: ReshardPlan, reason: str) -> ir.Value:
+def emit_reshard(b: LocalOps, x: ir.Value, plan: PricedRoute, reason: str) -> ir.Value:
     spreads = any(isinstance(step, Spread) for step in plan.steps)
     if spreads and not plan.steps[0].before.partial and not plan.steps[-1].after.partial:  # The sums only move data.
         return b.from_bits(_emit_steps(b, b.as_bits(x), plan, reason), element_of(x))
     return _emit_steps(b, x, plan, reason)
 
 
-def _emit_steps(b: LocalOps, x: ir.Value, plan: ReshardPlan, reason: str) -> ir.Value:
+def _emit_steps(b: LocalOps, x: ir.Value, plan: PricedRoute, reason: str) -> ir.Value:
     for step in plan.steps:
         if isinstance(step, Shuffle):
             x = _Shuffler(b, step, reason).emit(x)

@@ -17,7 +17,8 @@ from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.walk import all_ops
 
 from ..analysis.purity import is_pure
-from .program import CollectiveSite, bytes_of, identity
+from ..analysis.sizes import bytes_of
+from .program import CollectiveSite, identity
 
 _PATIENCE = 3  # collectives in a row that cannot join, before a batch is closed
 _REACH = 8  # ops taken along for each member

@@ -11,10 +11,11 @@ from dtensor_dialect.dtensor_spelling import VARIADIC
 from dtensor_dialect.reader import is_tf_spelled
 from dtensor_dialect.walk import enclosing
 
+from ..analysis.sizes import bytes_of
 from ..emit.tensorflow import TfOps
 from ..lowering.blocks import block_shape, on_rows, pack_rows, unpack_rows
 from .batches import Batch, batches, size_of
-from .program import CollectiveProgram, CollectiveSite, attributes_of, bytes_of, inherit
+from .program import CollectiveProgram, CollectiveSite, attributes_of, inherit
 from .spelling import build_tf, tf_can_spell
 from .sums import merge_scattered_pair
 

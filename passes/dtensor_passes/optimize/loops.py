@@ -13,8 +13,9 @@ from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.attributes import constant_of
 from dtensor_dialect.walk import is_unused
 
+from ..analysis.sizes import bytes_of
 from ..analysis.trips import runs_at_least, yielded
-from .program import CollectiveProgram, CollectiveSite, bytes_of, sole_user
+from .program import CollectiveProgram, CollectiveSite, sole_user
 from .terms import WIDENING, Casts, ReducedTerm, combines, follow, is_linear, reduce_later
 
 _LOOPS = ("stablehlo.while", "tf.WhileRegion")

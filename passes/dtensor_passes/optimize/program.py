@@ -6,7 +6,6 @@ Rewrites start from these and look only at their neighbours, so the other ops co
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
@@ -120,16 +119,3 @@ def sole_user(value: ir.Value, block: ir.Block) -> ir.Operation | None:
         return None
     user = use.owner.operation
     return user if user.block == block else None
-
-
-def bytes_of(value: ir.Value) -> float:
-    """Infinite unless the value is a tensor of a static shape."""
-    type_ = value.type
-    if not isinstance(type_, ir.RankedTensorType) or not type_.has_static_shape:
-        return math.inf
-    element, parts = type_.element_type, 1
-    if isinstance(element, ir.ComplexType):
-        element, parts = element.element_type, 2
-    if not isinstance(element, ir.IntegerType | ir.FloatType):
-        return math.inf
-    return math.prod(type_.shape) * parts * -(-element.width // 8)

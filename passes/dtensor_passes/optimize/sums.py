@@ -9,7 +9,8 @@ from collections.abc import Hashable
 
 from dtensor_dialect._jaxlib import ir
 
-from .program import CollectiveProgram, CollectiveSite, bytes_of, inherit, sole_user
+from ..analysis.sizes import bytes_of
+from .program import CollectiveProgram, CollectiveSite, inherit, sole_user
 from .terms import WIDENING, Casts, ReducedTerm, combines, follow, reduce_later, rounds, subtracts
 
 

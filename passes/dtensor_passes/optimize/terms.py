@@ -8,9 +8,10 @@ from typing import NamedTuple
 from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.attributes import constant_of
 
+from ..analysis.sizes import bytes_of
 from ..emit.local import dtype_of
 from ..planners.pending import Operation, commutes_with_sum
-from .program import CollectiveProgram, CollectiveSite, bytes_of, inherit, sole_user
+from .program import CollectiveProgram, CollectiveSite, inherit, sole_user
 
 _ADD = ("stablehlo.add", "tf.Add", "tf.AddV2", "tf.AddN")
 _COMBINERS = {

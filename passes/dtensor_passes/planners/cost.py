@@ -1,8 +1,8 @@
-"""What a collective costs."""
+"""What collectives and local work cost."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -30,9 +30,28 @@ class Transfer(NamedTuple):
     """Whether a permute only pairs devices up: each sends to nobody but the one that it receives from."""
 
 
+class Cost(NamedTuple):
+    """What some part of a program costs one device."""
+
+    received: float = 0
+    """Bytes that come from other devices."""
+    collectives: float = 0
+    flops: float = 0
+    """Of dots, convolutions and kernels that state theirs."""
+    touched: float = 0
+    """Bytes of its own memory that the device reads or writes."""
+    seconds: float = 0
+    """0 unless a topology is given."""
+
+    def plus(self, other: Cost, times: float = 1) -> Cost:
+        return Cost(*[mine + times * theirs for mine, theirs in zip(self, other)])
+
+
 @dataclass(frozen=True)
 class CostModel:
-    """Prices plans by bytes received per device, then by the number of collectives.
+    """Says what collectives and local work cost, and weighs a cost as one number, its price.
+
+    This model prices by bytes received. Less matmul work, fewer collectives and smaller shards break ties.
 
     A target that lacks a kernel is priced by what it emits instead: one or two rounds of swaps for a
     permute, an all-reduce for a reduce-scatter, and an all-reduce of the whole result for a gather.
@@ -42,21 +61,40 @@ class CostModel:
     has_reduce_scatter: bool = True
     has_gather: bool = True
 
-    def received(self, transfer: Transfer) -> float:
-        kind, group, size = transfer.kind, ax.count(transfer.axes), transfer.operand_bytes
+    def emitted(self, transfer: Transfer) -> list[Transfer]:
+        """The collectives that the target runs for this one."""
+        kind, group = transfer.kind, ax.count(transfer.axes)
         if kind == "collective_permute" and not self.has_permute:
-            return size * (1 if transfer.mutual or group < 3 else 2)
+            return [transfer] * (1 if transfer.mutual or group < 3 else 2)
         if kind == "all_gather" and not self.has_gather:
-            kind, size = "all_reduce", size * group
-        elif kind == "reduce_scatter" and not self.has_reduce_scatter:
-            kind = "all_reduce"
-        return received_bytes(kind, group, size)
+            return [Transfer("all_reduce", transfer.axes, transfer.operand_bytes * group)]
+        if kind == "reduce_scatter" and not self.has_reduce_scatter:
+            return [transfer._replace(kind="all_reduce")]
+        return [transfer]
 
-    def price(self, transfer: Transfer) -> float:
-        return self.received(transfer) + 2**-7
+    def received(self, transfer: Transfer) -> float:
+        return sum([received_bytes(t.kind, ax.count(t.axes), t.operand_bytes) for t in self.emitted(transfer)])
 
-    def total(self, transfers: Iterable[Transfer]) -> float:
-        return sum(map(self.price, transfers))
+    def seconds(self, transfer: Transfer) -> float:
+        return 0
+
+    def local_seconds(self, flops: float, touched: float) -> float:
+        return 0
+
+    def cost(self, transfers: Sequence[Transfer], flops: float = 0, touched: float = 0) -> Cost:
+        seconds = sum(map(self.seconds, transfers), self.local_seconds(flops, touched))
+        return Cost(sum(map(self.received, transfers)), len(transfers), flops, touched, seconds)
+
+    def price(self, cost: Cost) -> float:
+        """It is linear, so the fields may also be arrays."""
+        return cost.received + self._ties(cost)
+
+    def total(self, transfers: Sequence[Transfer]) -> float:
+        return self.price(self.cost(transfers))
+
+    @staticmethod
+    def _ties(cost: Cost) -> float:
+        return cost.collectives * 2**-7 + cost.flops * 2**-20 + cost.touched * 2**-36
 
 
 BYTES = CostModel()

@@ -35,7 +35,7 @@ Route = tuple[Step, ...]
 
 
 @dataclass(frozen=True)
-class ReshardPlan:
+class PricedRoute:
     steps: Route
     transfers: tuple[Transfer, ...]
     cost: float
@@ -55,12 +55,12 @@ class _RouteRank(NamedTuple):
 @functools.lru_cache(1 << 17)
 def plan_reshard(
     shape: Shape, source: Sharding, target: Sharding, itemsize: int = 4, model: CostModel = BYTES
-) -> ReshardPlan:
+) -> PricedRoute:
     """The cheapest plan found. Both shardings must have the same manual axes."""
     if source == target:
-        return ReshardPlan((), (), 0)
+        return PricedRoute((), (), 0)
     if 0 in shape:
-        return ReshardPlan((Permute(shape, source, target),), (), 0)
+        return PricedRoute((Permute(shape, source, target),), (), 0)
     bound = max(math.prod(sharding.shard_shape(shape)) for sharding in (source, target))
     allowed = bound * (1 if source.is_even(shape) and target.is_even(shape) else PADDING_SLACK)
 
@@ -79,7 +79,7 @@ def plan_reshard(
         transfers = [t for step in route for t in step.transfers(itemsize)]
         found = rank(route, transfers)
         if best is None or found < best[0]:
-            best = found, ReshardPlan(route, tuple(transfers), model.total(transfers))
+            best = found, PricedRoute(route, tuple(transfers), model.total(transfers))
     assert best
     return best[1]
 

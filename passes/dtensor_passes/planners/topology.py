@@ -18,7 +18,7 @@ from dtensor_dialect.errors import Error
 from dtensor_dialect.mesh import Mesh
 from dtensor_dialect.quoting import excerpt
 
-from .cost import CostModel, Transfer, received_bytes
+from .cost import Cost, CostModel, Transfer, received_bytes
 
 VERSION = 1
 MAX_FILE_BYTES = 1 << 20
@@ -132,14 +132,19 @@ class TimeModel(CostModel):
     mesh: Mesh
 
     def seconds(self, transfer: Transfer) -> float:
-        names = _names(self.mesh, transfer.axes) if self.topology.axes else ()
-        return self.topology.seconds(transfer.kind, names, ax.count(transfer.axes), transfer.operand_bytes)
+        names, group = _names(self.mesh, transfer.axes) if self.topology.axes else (), ax.count(transfer.axes)
+        return sum([self.topology.seconds(t.kind, names, group, t.operand_bytes) for t in self.emitted(transfer)])
 
-    def link(self, axes: ax.Axes) -> Link:
-        return self.topology.link_across(_names(self.mesh, axes))
+    def local_seconds(self, flops: float, touched: float) -> float:
+        return flops / self.topology.flops + touched / self.topology.memory_bandwidth
 
-    def price(self, transfer: Transfer) -> float:
-        return self.seconds(transfer) * self.topology.link.bandwidth + self.received(transfer) * 2**-16 + 2**-7
+    def price(self, cost: Cost) -> float:
+        return cost.seconds * self.topology.link.bandwidth + cost.received * 2**-14 + self._ties(cost)
+
+
+def timed(model: CostModel, topology: Topology, mesh: Mesh) -> TimeModel:
+    """Prices the kernels of `model` by time."""
+    return TimeModel(model.has_permute, model.has_reduce_scatter, model.has_gather, topology=topology, mesh=mesh)
 
 
 @functools.lru_cache(4096)

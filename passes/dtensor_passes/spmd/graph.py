@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dtensor_dialect.axes import Axes
 from dtensor_dialect.sharding import Shape, Sharding
@@ -19,6 +19,7 @@ from ..planners.dtypes import Dtype
 if TYPE_CHECKING:
     from dtensor_dialect._jaxlib import ir
 
+    from .read.annotations import Annotations
     from .rules.rule import Rule
 
 _NO_ATTRIBUTES: Mapping[str, Any] = MappingProxyType({})
@@ -55,27 +56,9 @@ class Tensor:
 
 
 class Value:
-    """A global tensor.
+    """A global tensor. If it is `bound`, the user wrote its `sharding`; otherwise that is propagation's advice."""
 
-    `sharding` binds if the user wrote it, and is advice if propagation found it. `copies` are the
-    per-device values that hold it so far.
-    """
-
-    __slots__ = (
-        "bound",
-        "cause",
-        "copies",
-        "depth",
-        "fetched",
-        "node",
-        "open",
-        "overruled",
-        "shape",
-        "sharding",
-        "summed",
-        "tensor",
-        "users",
-    )
+    __slots__ = ("bound", "depth", "node", "open", "shape", "sharding", "tensor", "uniform", "users")
 
     def __init__(self, tensor: Tensor, sharding: Sharding, node: Node | None = None) -> None:
         self.tensor, self.shape, self.sharding, self.node = tensor, tensor.shape, sharding, node
@@ -84,19 +67,26 @@ class Value:
         """The dimensions that propagation may split further; None for all."""
         self.depth = 0
         """Positive if each device can build any part of it alone: the length of the chain of ops that does so."""
+        self.uniform: tuple[int, ...] = ()
+        """The dimensions along which all its elements are the same."""
         self.users: list[Node] = []
-        self.copies: dict[Sharding, ir.Value] = {}
-        self.cause: Node | None = None
-        """The op that left it a pending reduction."""
-        self.fetched = False
-        """Whether it leads to a halo exchange, which is free if the value has not been sliced before it must be."""
-        self.overruled = False
-        """Whether its users are expected to take it as it is computed, and not as it is advised."""
-        self.summed = False
-        """Whether it only goes into a running sum of its loop, which may stay pending until the loop ends."""
+        """The last one first."""
+
+    def unbound(self) -> Value:
+        """A value like this one, for which the sharding is only advice."""
+        twin = Value(self.tensor, self.sharding, self.node)
+        twin.uniform, twin.users = self.uniform, [self.node] if self.node else []
+        return twin
 
     def bind(self, sharding: Sharding, open_dims: frozenset[int] = frozenset()) -> None:
         self.sharding, self.bound, self.open = sharding, True, open_dims
+
+
+class Pin(NamedTuple):
+    """A choice that auto-sharding made: which of the op's rules, and the axes of its factors as a sharding's dims."""
+
+    rule: int
+    factors: Sharding
 
 
 class Node:
@@ -110,11 +100,13 @@ class Node:
         "op",
         "operands",
         "owner",
+        "pin",
         "position",
         "reducers",
         "regions",
         "results",
         "rules",
+        "trips",
     )
 
     def __init__(self, name: str, op: ir.Operation, operands: list[Value]) -> None:
@@ -131,7 +123,15 @@ class Node:
         self.calls: tuple[ir.Location, ...] = ()
         """Where the inlined calls around it were, innermost first."""
         self.owner: int | None = None
+        self.pin: Pin | None = None
+        self.trips: int | None = None
+        """Of a loop, if that is known."""
         self.position = 0
+
+    @property
+    def is_result(self) -> bool:
+        """Whether the node returns a value from the function."""
+        return self.name == "function" or (self.name == COPY and self.op.name == "func.return")
 
     @property
     def manual(self) -> Axes:
@@ -158,6 +158,24 @@ class Region:
                 yield from region.walk()
 
 
+@dataclass(frozen=True)
+class Graph:
+    """One entry function. `function` stands for its caller, who uses its results."""
+
+    name: str
+    function: Node
+    body: Region
+    names: Annotations
+    by_shardy: bool
+    donated: frozenset[Value]
+    module: ir.Operation
+    """The working copy of the module, which owns the nodes' ops."""
+
+    @property
+    def devices(self) -> int:
+        return self.names.devices
+
+
 def prune(body: Region, function: Node) -> None:
     """Drops the nodes that nothing needs, and records each value's users and each node's position."""
 
@@ -182,7 +200,6 @@ def prune(body: Region, function: Node) -> None:
     sweep(body, function)
     for position, node in enumerate(body.walk()):
         node.position = position
-    function.position = 1 << 62
 
 
 def _is_pure(node: Node) -> bool:

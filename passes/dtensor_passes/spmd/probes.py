@@ -1,48 +1,51 @@
-"""Programs that show what the partitioner made of each op, for finding the first one that is wrong."""
+"""Programs that show what a plan makes of each op, for finding the first one that is wrong."""
 
 from __future__ import annotations
 
-import contextlib
-import copy
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.errors import diagnostics_to
 from dtensor_dialect.sharding import Sharding
 
-from .decide.choose import make_choice
-from .graph import Node, Region, Value
-from .materialize.engine import Engine
-from .materialize.ops import emit_op
-from .materialize.site import Site
-from .read.prepare import prepare
+from ..planners.cost import Cost
+from .decide.choices import is_rebuilt, unsplit
+from .decide.optimize import decide_unsharded
+from .graph import Node, Value
+from .materialize.functions import fill_function
+from .plan import Body, ComputeStep, Copy, MoveStep, PlanStep, RingStep
 from .rules.rule import Choice
 from .spmd_partition import SpmdPartition
+from .wording import Wording
 
 Placed = tuple[Value, Sharding]
 
 
 @dataclass(frozen=True)
 class Probe:
-    """A per-device module, and the module that computes the same values unsharded, if there is one."""
+    """A per-device module, and the module that computes the same values unsharded."""
 
     sharded: ir.Module
-    whole: ir.Module | None
+    whole: ir.Module
     inputs: list[Placed]
     outputs: list[Placed]
 
 
 class Prober:
-    """Partitions a program's entry function once, and remembers what was chosen for each op."""
+    """The plan of a program's entry function, and the choice that it has for each op that is computed once."""
 
     def __init__(self, module: ir.Module, options: SpmdPartition) -> None:
-        self.options, self.prepared = options, prepare(module, options.num_partitions)
-        self.names = self.prepared.annotations
-        entries = options.read(self.prepared)
-        self.body = next((e for e in entries if e.node.op.attributes["sym_name"].value == "main"), entries[0]).body
-        self.choices: dict[Node, Choice | None] = {}
-        self._everything = self._run(self.body)
+        with diagnostics_to(lambda diagnostic: None):
+            plans = options.plans(module)
+        self.plan = next((plan for plan in plans if plan.graph.name == "main"), plans[0])
+        self.body, self.names = self.plan.graph.body, self.plan.graph.names
+        self._steps = [step for step, _ in self.plan.body.walk()]
+        self._computed = {
+            s.node: s for s in self._steps if isinstance(s, ComputeStep) and not is_rebuilt(s.node.results[0])
+        }
+        self.choices = {node: step.choice for node, step in self._computed.items()}
 
     def values(self) -> Iterator[Value]:
         yield from self.body.arguments
@@ -50,77 +53,77 @@ class Prober:
             yield from node.results
             yield from (argument for region in node.regions for argument in region.arguments)
 
-    @contextlib.contextmanager
-    def _function(self, inputs: Sequence[Placed]) -> Iterator[tuple[ir.Module, Engine, list[ir.Value]]]:
-        """A module whose `@main` takes `inputs`, and returns what is put into the list meanwhile."""
-        module, source = ir.Module.create(), self.prepared.module
-        module.operation.attributes["mhlo.num_partitions"] = ir.Attribute.parse(f"{self.names.devices} : i32")
-        name = {"sym_name": ir.StringAttr.get("main")}
-        function = ir.Operation.create(
-            "func.func", [], [], name, regions=1, ip=ir.InsertionPoint(module.body)
-        ).operation
-        types = [value.tensor.shard(sharding) for value, sharding in inputs]
-        block = ir.Block.create_at_start(function.regions[0], types, [source.location] * len(types))
-        for (value, sharding), x in zip(inputs, block.arguments):
-            value.copies = {sharding: x}
-        returned: list[ir.Value] = []
-        with diagnostics_to(lambda diagnostic: None):
-            yield module, self.options.engine(self.prepared, block, self._observe), returned
-        ir.Operation.create("func.return", [], returned, ip=ir.InsertionPoint(block))
-        function.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(types, [x.type for x in returned]))
-
-    def _observe(self, node: Node, choice: Choice | None) -> None:
-        self.choices.setdefault(node, choice)
-
-    def _run(self, body: Region) -> Probe:
-        inputs = [(value, value.sharding) for value in body.arguments]
-        with self._function(inputs) as (module, engine, returned):
-            engine.run(body)
-            seen = [
-                v for node in body.nodes if node in self.choices for v in node.results if v.copies and v.tensor.element
-            ]
-            outputs = [(value, next(iter(value.copies))) for value in seen]
-            returned += [value.copies[sharding] for value, sharding in outputs]
-        return Probe(module, None, inputs, outputs)
-
     def all_ops(self) -> Probe:
         """The program, returning the result of each op outside loops and branches. It must have no manual values."""
-        values = list(self.values())
-        kept, probe = [(value.sharding, value.bound) for value in values], self._everything
-        for value in values:
-            value.sharding, value.bound, value.copies, value.cause = _whole(value), False, {}, None
-        with self._function([(value, value.sharding) for value in self.body.arguments]) as (whole, engine, returned):
-            engine.run(self.body)
-            returned += [engine.get(value, value.sharding, value.node) for value, _ in probe.outputs if value.node]
-        del whole.operation.attributes["mhlo.num_partitions"]
-        for value, (sharding, bound) in zip(values, kept):
-            value.sharding, value.bound = sharding, bound
-        return Probe(probe.sharded, whole, probe.inputs, probe.outputs)
+        ours, whole = self.plan.body, decide_unsharded(self.plan.graph).body
+        made, expected = _first_copies(ours), _first_copies(whole)
+        shown = [value for value in made if value in expected and value.tensor.element is not None]
+        return self._probe(
+            ours._replace(results=tuple(made[value] for value in shown)),
+            whole._replace(results=tuple(expected[value] for value in shown)),
+        )
 
-    def one_op(self, original: Node, choice: Choice) -> Probe:
+    def one_op(self, node: Node, choice: Choice) -> Probe:
         """One op on its own. Operands that are constants stay so, since a rule may rely on them."""
-        node = copy.copy(original)
-        node.operands = [v if v.depth else Value(v.tensor, s) for v, s in zip(node.operands, choice.operands)]
-        unsplit = make_choice(node, choice.rule, choice.rule.legal([()] * len(choice.axes)))
-        modules, inputs = [], []
-        for way in (unsplit, choice):
-            for value in node.operands:
-                _forget(value)
-            inputs = [(v, s) for v, s in zip(node.operands, way.operands) if not v.depth]
-            with self._function(inputs) as (module, engine, returned):
-                operands = engine.get_all(node.operands, way.operands, node)
-                returned += emit_op(Site(engine.b, self.names, node, way, operands))
-            modules.append(module)
-        del modules[0].operation.attributes["mhlo.num_partitions"]
-        return Probe(modules[1], modules[0], inputs, list(zip(node.results, choice.results)))
+        step = self._computed[node]._replace(choice=choice)
+        is_constant = [value.depth > 0 for value in node.operands]
+        before = _steps_behind([c for c, constant in zip(step.operands, is_constant) if constant], self._steps)
+        fresh = itertools.count(-1, -1)  # so that an op which takes one value twice gets two arguments
+        operands = tuple(c if k else c._replace(number=next(fresh)) for c, k in zip(step.operands, is_constant))
+        arguments = tuple(copy for copy, constant in zip(operands, is_constant) if not constant)
+        ours = Body(arguments, (*before, step._replace(operands=operands)), step.results)
+        return self._probe(ours, _unsharded(ours))
+
+    def _probe(self, ours: Body, whole: Body) -> Probe:
+        inputs, outputs = ([(copy.value, copy.sharding) for copy in side] for side in (ours.arguments, ours.results))
+        sharded = self._module(ours)
+        sharded.operation.attributes["mhlo.num_partitions"] = ir.Attribute.parse(f"{self.names.devices} : i32")
+        return Probe(sharded, self._module(whole), inputs, outputs)
+
+    def _module(self, body: Body) -> ir.Module:
+        module, name = ir.Module.create(), {"sym_name": ir.StringAttr.get("main")}
+        function = ir.Operation.create("func.func", [], [], name, regions=1, ip=ir.InsertionPoint(module.body))
+        fill_function(function.operation, body, Wording(self.plan.graph), [function.location] * len(body.arguments))
+        return module
 
 
-def _whole(value: Value) -> Sharding:
-    return Sharding.replicated(value.sharding.devices, len(value.shape))
+def _first_copies(body: Body) -> dict[Value, Copy]:
+    """What each op gives, before any reshard."""
+    found: dict[Value, Copy] = {}
+    for step in body.steps:
+        if not isinstance(step, MoveStep):
+            for copy in [step.result] if isinstance(step, RingStep) else step.results:
+                if not copy.value.depth:
+                    found.setdefault(copy.value, copy)
+    return found
 
 
-def _forget(value: Value) -> None:
-    if value.copies:
-        value.copies = {}
-        for operand in value.node.operands if value.node and value.depth else ():
-            _forget(operand)
+def _steps_behind(copies: list[Copy], steps: list[PlanStep]) -> list[PlanStep]:
+    """The steps that build these constants."""
+    wanted, found = {copy.number for copy in copies}, list[PlanStep]()
+    for step in reversed(steps) if copies else ():
+        if isinstance(step, MoveStep) and step.target.number in wanted:
+            wanted.add(step.source.number)
+            found.append(step)
+        elif isinstance(step, ComputeStep) and step.results[0].number in wanted:
+            wanted.update(copy.number for copy in step.operands)
+            found.append(step)
+    return found[::-1]
+
+
+def _unsharded(body: Body) -> Body:
+    """The same ops on whole tensors. A reshard then only gives its copy another number."""
+    numbers: dict[int, int] = {}
+
+    def whole(copy: Copy) -> Copy:
+        sharding = Sharding.replicated(copy.sharding.devices, len(copy.value.shape))
+        return Copy(numbers.get(copy.number, copy.number), copy.value, sharding)
+
+    steps = []
+    for step in body.steps:
+        if isinstance(step, MoveStep):
+            numbers[step.target.number] = whole(step.source).number
+        elif isinstance(step, ComputeStep):
+            operands, results = (tuple(map(whole, side)) for side in (step.operands, step.results))
+            steps.append(ComputeStep(step.node, unsplit(step.node, step.choice.rule), operands, results, Cost()))
+    return Body(tuple(map(whole, body.arguments)), tuple(steps), tuple(map(whole, body.results)))

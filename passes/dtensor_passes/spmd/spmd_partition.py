@@ -9,19 +9,23 @@ from dataclasses import dataclass
 from typing import Literal
 
 from dtensor_dialect._jaxlib import ir
+from dtensor_dialect.errors import Error, remark
 
-from ..emit.stablehlo import HloOps
 from ..options import ByteSize
 from ..planners.cost import model_for
-from ..planners.topology import TimeModel, Topology
-from .materialize.engine import Engine, Observer
-from .materialize.program import Entry, close_function, open_function, read_entries, replace_functions
-from .materialize.unruled import Unruled
-from .materialize.windowed import WindowedEinsum
+from ..planners.topology import Topology, timed
+from .decide.optimize import decide
+from .decide.rings import Rings
+from .materialize.functions import materialize
+from .plan import Plan
 from .read.annotations import BUDGETED
-from .read.prepare import Prepared, prepare
+from .read.graphs import read_graphs
+from .read.prepare import prepare
+from .read.unruled import check_unruled
 from .rules import RuleBook
+from .wording import plan_text
 
+_MAX_EFFORT = 100
 _SHARE_LIMIT = ByteSize(1 << 30)
 
 
@@ -60,6 +64,8 @@ class SpmdPartition:
     windowed-unroll: that loop takes two steps a trip.
     windowed-bidirectional: that loop sends data both ways around the ring.
     windowed-only-if-faster: that loop is used only where the topology predicts that it is faster.
+    effort: how long to search for a plan that moves less. 0 takes the greedy plan; 2 searches about twice as long as 1.
+    print-plan: prints each op's choice and each reshard, with its cost and its reason, as a remark.
     """
 
     num_partitions: int | None = None
@@ -73,43 +79,30 @@ class SpmdPartition:
     windowed_bidirectional: bool = False
     windowed_only_if_faster: bool = False
     random_bits: Literal["exact", "per-shard"] = "exact"
+    effort: int = 1
+    print_plan: bool = False
 
     def run(self, module: ir.Module) -> None:
-        self.partition(module)
-
-    def partition(self, module: ir.Module, observer: Observer | None = None) -> None:
-        """Like `run`. The observer is told of each op once its per-device form is built."""
         with module.operation.location, _collector_paused():
-            prepared = prepare(module, self.num_partitions)
-            functions = []
-            for entry in self.read(prepared):
-                function, block = open_function(entry)
-                engine = self.engine(prepared, block, observer)
-                engine.run(entry.body)
-                results = entry.body.results
-                returned = engine.get_all(results, [value.sharding for value in results], entry.node)
-                close_function(function, entry, results, returned)
-                functions.append(function)
-            replace_functions(module, prepared, functions)
+            materialize(module, self.plans(module))
 
-    def read(self, prepared: Prepared) -> list[Entry]:
-        return read_entries(prepared, RuleBook(self.halo_side, self.random_bits))
-
-    def engine(self, prepared: Prepared, block: ir.Block, observer: Observer | None = None) -> Engine:
-        b = HloOps(prepared.annotations.mesh, block, block.owner.location)
-        clock = TimeModel(topology=Topology.load(self.topology), mesh=b.mesh)
-        windowed = WindowedEinsum(
+    def plans(self, module: ir.Module) -> list[Plan]:
+        """Reads the module, which stays as it is, and decides for each of its entry functions."""
+        if not 0 <= self.effort <= _MAX_EFFORT:
+            raise Error(f"effort is {self.effort}; expected 0 to {_MAX_EFFORT}", module.operation.location)
+        prepared, plans = prepare(module, self.num_partitions), []
+        kernels = model_for(self.backend)
+        clock = timed(kernels, Topology.load(self.topology), prepared.annotations.mesh)
+        rings = Rings(
             self.windowed_threshold,
             self.windowed_unroll,
             self.windowed_bidirectional,
             clock if self.windowed_only_if_faster else None,
         )
-        return Engine(
-            b,
-            prepared.annotations,
-            clock if self.topology else model_for(self.backend),
-            0 if BUDGETED in prepared.module.attributes else self.share_limit,
-            Unruled(self.strict),
-            windowed,
-            observer,
-        )
+        share_limit = 0 if BUDGETED in prepared.module.attributes else self.share_limit
+        for graph in read_graphs(prepared, RuleBook(self.halo_side, self.random_bits)):
+            check_unruled(graph, self.strict)
+            plans.append(decide(graph, clock if self.topology else kernels, self.effort, share_limit, rings))
+            if self.print_plan:
+                remark(graph.function.op.location, plan_text(plans[-1]))
+        return plans

@@ -13,11 +13,12 @@ from dtensor_dialect.errors import Error
 from dtensor_dialect.reader import is_tf_spelled
 from dtensor_dialect.walk import all_ops
 
+from ..analysis.sizes import bytes_of
 from ..optimize.batches import Batch, batches
 from ..optimize.chains import fuse_chains
 from ..optimize.combine import replace_batch
 from ..optimize.loops import sink_accumulations
-from ..optimize.program import CollectiveProgram, CollectiveSite, bytes_of, identity
+from ..optimize.program import CollectiveProgram, CollectiveSite, identity
 from ..optimize.spelling import tf_constant
 from ..optimize.sums import merge_sums
 from ..optimize.terms import WIDENING

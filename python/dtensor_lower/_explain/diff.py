@@ -9,12 +9,12 @@ from typing import Any
 
 from dtensor_dialect.errors import Error
 
-from .report import FORMAT, VERSION, Change, Diff, Report, number
+from .fields import FORMAT, VERSION, Change, Diff, ReportFields, number
 
 _Key = tuple[str, tuple[str, ...], str]
 
 
-def difference(report: Report, saved: str | bytes, filename: str) -> Diff:
+def difference(report: ReportFields, saved: str | bytes, filename: str) -> Diff:
     try:
         other = json.loads(saved.encode() if isinstance(saved, str) else saved)
         if (other.get("format"), other.get("version")) != (FORMAT, VERSION):

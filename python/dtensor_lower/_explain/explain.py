@@ -13,7 +13,7 @@ from dtensor_lower._parse import copy_of
 from dtensor_passes.planners.topology import Topology
 
 from . import xla
-from .plan import make_plan
+from .describe import describe
 from .report import Report
 from .suggest import mark_annotations, suggest
 
@@ -36,12 +36,12 @@ def explain(
         raise Error(f"the number of suggestions is {suggestions}; expected 0 or more")
     links, module = None if topology is None else Topology.load(topology), copy_of(program)
     mark_annotations(module)
-    plan = make_plan(copy_of(module), links, partition_options)
-    found = suggest(module, plan, lambda edited: make_plan(edited, links, partition_options).report, suggestions)
-    report = dataclasses.replace(plan.report, suggestions=found)
+    described = describe(copy_of(module), links, partition_options)
+    found = suggest(module, described, lambda edited: describe(edited, links, partition_options).report, suggestions)
+    report = dataclasses.replace(described.report, suggestions=found)
     if not against_xla:
         return report
-    if plan.causes.body is None:
+    if described.wording is None:
         raise Error("the program is partitioned already, so there is nothing for XLA to partition", report.input)
-    theirs = xla.against_xla(copy_of(program), math.prod(report.mesh.values()), plan.causes.by_shardy)
+    theirs = xla.against_xla(copy_of(program), math.prod(report.mesh.values()), described.wording.graph.by_shardy)
     return dataclasses.replace(report, xla=theirs)

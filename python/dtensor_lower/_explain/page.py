@@ -9,7 +9,7 @@ import math
 from importlib import resources
 from urllib.parse import quote
 
-from .report import Report, Tiling
+from .fields import ReportFields, Tiling
 from .tables import Cell, Figure, Shardings, Table, boundary, heading, printable, size, summary, tables
 
 _CELL, _GAP = 16, 2
@@ -23,7 +23,7 @@ def _text(text: str) -> str:
     return html.escape(printable(text))
 
 
-def page(report: Report) -> str:
+def page(report: ReportFields) -> str:
     style, script = ((resources.files(__package__) / name).read_text("utf-8") for name in ("page.css", "page.js"))
     columns = [*report.mesh.values()][-1] if report.mesh else 1
     style += "".join(_drawing(index, tiling, columns) for index, tiling in enumerate(report.shardings) if tiling.tiles)
@@ -52,7 +52,7 @@ def page(report: Report) -> str:
 """
 
 
-def _table(table: Table, report: Report) -> str:
+def _table(table: Table, report: ReportFields) -> str:
     if not table.rows:
         return ""
     head = "".join(
@@ -64,7 +64,7 @@ def _table(table: Table, report: Report) -> str:
     return f"<section><h2>{_text(table.title)}</h2><table><thead><tr>{head}<tbody>\n{rows}</table>{legend}</section>\n"
 
 
-def _cell(cell: Cell, report: Report) -> str:
+def _cell(cell: Cell, report: ReportFields) -> str:
     if isinstance(cell, Figure):
         return f'<td class="figure" data-value="{cell.value}">{cell.text}</td>'
     if isinstance(cell, Shardings):
@@ -96,7 +96,7 @@ def _drawing(index: int, tiling: Tiling, columns: int) -> str:
     return f'.tiles{index}{{{box};background:url("data:image/svg+xml,{quote(svg)}")}}\n'
 
 
-def _memory(report: Report) -> str:
+def _memory(report: ReportFields) -> str:
     peak = report.peak_bytes
     bars = "".join(
         f'<i{" class=peak" * (point.bytes == peak)} style="height:{point.bytes / (peak or 1):.1%}"'

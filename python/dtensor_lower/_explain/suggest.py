@@ -16,15 +16,17 @@ from dtensor_dialect.errors import Error
 from dtensor_dialect.sharding import Sharding
 from dtensor_dialect.walk import all_ops
 from dtensor_lower._parse import copy_of
+from dtensor_passes.analysis.traffic import entry_of
 from dtensor_passes.spmd.graph import Node, Value
 from dtensor_passes.spmd.read.annotations import HLO, SDY
-from dtensor_passes.spmd.read.prepare import as_dict
+from dtensor_passes.spmd.read.unshard import as_dict
 
-from .causes import SITE, Causes
-from .plan import Plan
-from .report import Report, Suggestion, number
-from .traffic import entry_of
+from .describe import Described
+from .fields import Suggestion, number
+from .naming import SourceWording
+from .report import Report
 
+SITE = "dtensor.site"
 _CONSTRAINTS = ("sdy.sharding_constraint", "sdy.reshard")
 _REACH = 64  # values that one wish may pass
 _TRIES_EACH = 2
@@ -42,11 +44,16 @@ def mark_annotations(module: ir.Module) -> None:
             op.attributes[SITE] = ir.StringAttr.get(str(index), module.context)
 
 
-def suggest(module: ir.Module, plan: Plan, replan: Callable[[ir.Module], Report], count: int) -> list[Suggestion]:
+def suggest(
+    module: ir.Module, described: Described, replan: Callable[[ir.Module], Report], count: int
+) -> list[Suggestion]:
     """At most `count`, each for a different annotation of the marked `module`. None adds matmul work."""
-    causes, old = plan.causes, plan.report
+    old, wording, reshards = described
+    if wording is None:
+        return []
     promised: dict[_Edit, float] = {}
-    for (value, source, target, user), size in plan.reshards.items():
+    for step, size in reshards:
+        (_, value, source), target, user = step.source, step.target.sharding, step.reason.user
         if not size or source.dims == target.dims:
             continue
         around = [node for node in (value.node, *value.users) if node]
@@ -54,7 +61,7 @@ def suggest(module: ir.Module, plan: Plan, replan: Callable[[ir.Module], Report]
         others = [node for node in around if node not in needing]
         own, theirs = (source, target) if user is value.node else (target, source)  # an op's own annotation asked
         for start, nodes in ((_Edit(value, own), others), (_Edit(value, theirs), needing)):
-            if edit := _nearest(causes, start, nodes, include_start=nodes is others):
+            if edit := _nearest(wording, start, nodes, include_start=nodes is others):
                 promised[edit] = promised.get(edit, 0) + size
     found: dict[Value, Suggestion] = {}
     for edit in sorted(promised, key=lambda edit: -promised[edit])[: count * _TRIES_EACH]:
@@ -63,25 +70,25 @@ def suggest(module: ir.Module, plan: Plan, replan: Callable[[ir.Module], Report]
         try:
             edited = copy_of(module)
             with edited.context:
-                annotation = _apply(edited, causes, edit)
+                annotation = _apply(edited, wording, edit)
             new = replan(edited)
         except (Error, ValueError):  # a sharding that the input's notation cannot say, or that an op refuses
             continue
         saved = number(old.bytes_per_device - new.bytes_per_device)
         best = found[edit.value].bytes_saved if edit.value in found else 0
         if saved > best and new.flops_per_device <= old.flops_per_device:
-            found[edit.value] = Suggestion(*_words(causes, edit), annotation, saved, new.peak_bytes - old.peak_bytes)
+            found[edit.value] = Suggestion(*_words(wording, edit), annotation, saved, new.peak_bytes - old.peak_bytes)
     return sorted(found.values(), key=lambda suggestion: -suggestion.bytes_saved)[:count]
 
 
-def _nearest(causes: Causes, start: _Edit, nodes: list[Node], include_start: bool) -> _Edit | None:
+def _nearest(wording: SourceWording, start: _Edit, nodes: list[Node], include_start: bool) -> _Edit | None:
     start = start._replace(sharding=start.sharding.with_partial(()))
     queue = deque([start] if include_start else (e for node in nodes for e in _across(node, start)))
     seen = {start.value, *(edit.value for edit in queue)}
     while queue and len(seen) < _REACH:
         value, sharding = edit = queue.popleft()
-        if value in causes.labels or value.bound:
-            editable = value in causes.labels or value in causes.sites
+        if value in wording.labels or value.bound:
+            editable = value in wording.labels or _site(value) is not None
             plain = not sharding.manual and sharding.owner is None and sharding.is_even(value.shape)
             if editable and plain and sharding != value.sharding:
                 return edit
@@ -91,6 +98,13 @@ def _nearest(causes: Causes, start: _Edit, nodes: list[Node], include_start: boo
             seen.update(other.value for other in fresh)
             queue += fresh
     return None
+
+
+def _site(value: Value) -> int | None:
+    """The number of the op whose annotation binds the value."""
+    node = value.node
+    is_marked = value.bound and node and len(node.results) == 1 and SITE in node.op.attributes
+    return int(node.op.attributes[SITE].value) if node and is_marked else None
 
 
 def _across(node: Node, wish: _Edit) -> Iterator[_Edit]:
@@ -110,17 +124,16 @@ def _across(node: Node, wish: _Edit) -> Iterator[_Edit]:
             yield _Edit(value, value.sharding.with_partial(())._replace(dims=tiling))
 
 
-def _apply(module: ir.Module, causes: Causes, edit: _Edit) -> str:
+def _apply(module: ir.Module, wording: SourceWording, edit: _Edit) -> str:
     """Returns the attribute as it is now written. A donated argument and its result change together."""
-    value, body, main = edit.value, causes.body, entry_of(module)
-    assert body
+    value, body, main = edit.value, wording.graph.body, entry_of(module)
     name, text = HLO, f'"{hlo_sharding.to_text(edit.sharding)}"'
-    if causes.by_shardy:
-        meshes = [(symbol, mesh) for symbol, mesh in causes.names.meshes.items() if mesh.mesh.names]
+    if wording.graph.by_shardy:
+        meshes = [(symbol, mesh) for symbol, mesh in wording.names.meshes.items() if mesh.mesh.names]
         symbol, mesh = max(meshes, key=lambda item: item[1].mesh.size)
         name, text = SDY, "#sdy.sharding" + sdy_sharding.to_text(edit.sharding, mesh, symbol)
-    if value not in causes.labels:
-        op = all_ops(module)[causes.sites[value][0]]
+    if value not in wording.labels and (site := _site(value)) is not None:
+        op = all_ops(module)[site]
         if op.name in _CONSTRAINTS:
             name = "sharding"
         elif name == SDY:
@@ -143,9 +156,9 @@ def _apply(module: ir.Module, causes: Causes, edit: _Edit) -> str:
     return f"{name} = {text}"
 
 
-def _words(causes: Causes, edit: _Edit) -> tuple[str, str | None]:
-    value, names = edit.value, causes.names
-    place = causes.sites[value][1] if value in causes.sites else None
-    what = f"the value annotated at {place.short}" if place else causes.labels[value]
+def _words(wording: SourceWording, edit: _Edit) -> tuple[str, str | None]:
+    value, names = edit.value, wording.names
+    place = wording.place(value.node) if value.node and value not in wording.labels else None
+    what = f"the value annotated at {place.short}" if place else wording.labels[value]
     text = f"make {what} {names.describe(edit.sharding)} instead of {names.describe(value.sharding)}"
     return text, str(place) if place else None

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from .report import Report
+from .fields import ReportFields
 
 _TERMINAL_ROWS = 10  # of a table that only sums up or repeats others
 _REASONS = 4
@@ -63,12 +63,12 @@ def _reasons(reasons: Sequence[str]) -> list[str]:
     return [*reasons[:_REASONS], *([f"and {len(reasons) - _REASONS} more"] if len(reasons) > _REASONS else [])]
 
 
-def heading(report: Report) -> str:
+def heading(report: ReportFields) -> str:
     mesh = ", ".join(f"{name}={count}" for name, count in report.mesh.items())
     return f"{report.input} on {math.prod(report.mesh.values())} devices ({mesh})"
 
 
-def summary(report: Report) -> Iterator[tuple[str, str, str]]:
+def summary(report: ReportFields) -> Iterator[tuple[str, str, str]]:
     """Each headline figure: its name, its value and a remark."""
     peak, count = max(report.memory, key=lambda point: point.bytes), len(report.collectives)
     yield "received per device", size(report.bytes_per_device).text, f"in {count} collective{'s' * (count != 1)}"
@@ -79,7 +79,7 @@ def summary(report: Report) -> Iterator[tuple[str, str, str]]:
         yield "matmul work", _flops(report.flops_per_device).text, f"per device; {share} repeats other devices' work"
 
 
-def _collectives(report: Report) -> Table:
+def _collectives(report: ReportFields) -> Table:
     """Collectives that differ in nothing, such as those of a model's layers, share a row."""
     alike, counts = {repr(c): c for c in report.collectives}, Counter(map(repr, report.collectives))
     rows: list[list[Cell]] = []
@@ -97,7 +97,7 @@ def _collectives(report: Report) -> Table:
     return Table("Collectives", ("kind", "axes", "shape", "count", "trips", "bytes", "time", "sharding", "why"), rows)
 
 
-def tables(report: Report) -> Iterator[Table]:
+def tables(report: ReportFields) -> Iterator[Table]:
     total = report.bytes_per_device
     if diff := report.diff:
         figures = [
@@ -131,14 +131,14 @@ def tables(report: Report) -> Iterator[Table]:
     yield Table("Replicated work", ("op", "copies", "per device", "line"), rows, True)
 
 
-def boundary(report: Report) -> Table:
+def boundary(report: ReportFields) -> Table:
     rows: list[list[Cell]] = [
         [b.name, b.shape, size(b.bytes_per_device), Shardings((b.sharding,))] for b in report.boundary
     ]
     return Table("Arguments and results", ("value", "shape", "per device", "sharding"), rows)
 
 
-def as_text(report: Report) -> str:
+def as_text(report: ReportFields) -> str:
     lines = [heading(report), *(f"  {name:<20}{value:>12}  {remark}" for name, value, remark in summary(report))]
     for table in tables(report):
         if table.rows:

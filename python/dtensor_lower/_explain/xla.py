@@ -11,11 +11,12 @@ from dtensor_dialect.errors import Error
 from dtensor_dialect.limits import MAX_RUN_DEVICES
 from dtensor_lower._parse import parse
 from dtensor_lower.runtime.isolation import call_isolated
-from dtensor_passes.optimize.program import bytes_of, sole_user
+from dtensor_passes.analysis.sizes import bytes_of
+from dtensor_passes.analysis.traffic import Kernel, kernels_of
+from dtensor_passes.optimize.program import sole_user
 from dtensor_passes.planners.cost import received_bytes
 
-from .report import Xla, number, totals
-from .traffic import Kernel, kernels_of
+from .fields import Xla, number, totals
 
 _TIMEOUT = 600
 

@@ -53,7 +53,7 @@ class SingleOps:
     ) -> None:
         self._prober = prober = Prober(module, options)
         self._seed, self._execute, self._progress = seed, execute, progress
-        self.body, self.devices, self.by_shardy = prober.body, prober.names.devices, prober.prepared.by_shardy
+        self.body, self.devices, self.by_shardy = prober.body, prober.names.devices, prober.plan.graph.by_shardy
         self.values = list(prober.values())
         self._positive = under_a_root(self.body)
         self._sorts = any(node.name == "stablehlo.sort" for node in self.body.walk())

@@ -19,8 +19,8 @@ from dtensor_dialect.sharding import Sharding
 from dtensor_dialect.walk import ops_named
 from dtensor_lower.jax import _internals
 from dtensor_lower.jax._meshes import DeclaredMesh, declare_mesh, manual_computation
-from dtensor_passes.spmd.materialize.program import read_entries
 from dtensor_passes.spmd.read.annotations import HLO, Annotations
+from dtensor_passes.spmd.read.graphs import read_graphs
 from dtensor_passes.spmd.read.prepare import prepare
 from dtensor_passes.spmd.rules import RuleBook
 
@@ -79,7 +79,7 @@ def _propagated(module: ir.Module, calls: list[ir.Operation]) -> list[_Propagate
     for call in calls:
         del call.attributes[_NUMBER]
     found = []
-    for node in (node for entry in read_entries(prepared, RuleBook()) for node in entry.body.walk()):
+    for node in (node for graph in read_graphs(prepared, RuleBook()) for node in graph.body.walk()):
         if node.name == "stablehlo.custom_call" and _NUMBER in node.op.attributes:
             operands, results = (
                 [Sharding(value.sharding.devices, value.sharding.dims) for value in side]

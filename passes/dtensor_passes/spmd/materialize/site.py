@@ -16,17 +16,17 @@ from ...emit.groups import spell_groups
 from ...emit.local import Scalar, along, element_of, identity, shape_of
 from ...emit.stablehlo import HloOps
 from ..graph import Node
-from ..read.annotations import Annotations
 from ..rules.rule import Choice, Halo
+from ..wording import Wording
 
 
 class Site:
     """One op while its per-device form is being built."""
 
-    __slots__ = ("b", "choice", "names", "node", "operands")
+    __slots__ = ("b", "choice", "node", "operands", "wording")
 
-    def __init__(self, b: HloOps, names: Annotations, node: Node, choice: Choice, operands: list[ir.Value]) -> None:
-        self.b, self.names, self.node, self.choice, self.operands = b, names, node, choice, operands
+    def __init__(self, b: HloOps, wording: Wording, node: Node, choice: Choice, operands: list[ir.Value]) -> None:
+        self.b, self.wording, self.node, self.choice, self.operands = b, wording, node, choice, operands
 
     @property
     def shape(self) -> Shape:
@@ -89,8 +89,8 @@ class Site:
         """The stretch of `x` that this device needs, and `fill` in the rest of the buffer."""
         b = self.b
         plan = halo.plan(self.choice, shape_of(x)[halo.dim], self.node.operands[halo.operand].tensor.dtype)
-        where = f"dimension {halo.dim}, which is sharded on {self.names.name(halo.axes)}"
-        reason = f"{self.node.label} needs elements of other shards along {where}"
+        where = f"dimension {halo.dim}, which is sharded on {self.wording.axes(halo.axes)}"
+        reason = f"{self.wording.op(self.node)} needs elements of other shards along {where}"
         if plan.span is not None:
             x = self._sum_span(x, halo.dim, plan.joined, plan.span, reason)
         elif plan.joined:
@@ -104,7 +104,7 @@ class Site:
         return b.select(b.within(shape_of(x), {halo.dim: (low, high)}), x, b.broadcast(fill, shape_of(x), []))
 
     def gather(self, x: ir.Value, axes: Axes, dim: int, what: str) -> ir.Value:
-        reason = f"{self.node.label} {what} a dimension sharded on {self.names.name(axes)}"
+        reason = f"{self.wording.op(self.node)} {what} a dimension sharded on {self.wording.axes(axes)}"
         return ops.all_gather(x, **self.among(axes), dim=dim, reason=reason)
 
 

@@ -22,6 +22,8 @@ WRITTEN = "dtensor.written"
 """Marks the Shardy annotations that the user wrote, which afterwards look like the propagated ones."""
 BUDGETED = "dtensor.budgeted"
 """Marks a module whose constraints say which gathered values are kept for later ops, so that no others are."""
+PLANNED, CHOICE = "dtensor.planned", "dtensor.choice"
+"""Mark a module that auto-sharding wrote, and the choice that it made for an op."""
 
 
 class Annotation(NamedTuple):
@@ -67,6 +69,12 @@ class Annotations:
         if not self._named:
             self._named = [SdyMesh(self._implied_mesh(texts))]
         self.mesh = Mesh.of(dict(zip(self._named[0].mesh.names, self._named[0].mesh.sizes)))
+
+    @property
+    def mesh_axes(self) -> list[Axes]:
+        """Those of the module's main mesh that have several devices."""
+        mesh = self._named[0]
+        return [axes for name in mesh.mesh.names if (axes := mesh.axes(name))]
 
     def _implied_mesh(self, texts: dict[str, ir.Operation]) -> Mesh:
         """The coarsest mesh whose axes spell the annotations, as far as one mesh can."""

@@ -11,6 +11,7 @@ from dtensor_dialect._jaxlib import ir, native_pipeline, run_native
 from dtensor_dialect.errors import Error, op_error
 from dtensor_dialect.replica_groups import GROUPED, tabulate_replica_groups
 from dtensor_dialect.sharding import Shape
+from dtensor_dialect.verifier import refuse_tensorflow_ops
 from dtensor_dialect.walk import all_ops
 
 from ...planners.factors import Factors, FactorTable, factors_text
@@ -33,6 +34,8 @@ class Prepared:
     module: ir.Operation
     annotations: Annotations
     by_shardy: bool
+    is_propagated: bool
+    """Whether Shardy has propagated the annotations already."""
 
 
 def prepare(original: ir.Module, devices: int | None, propagate: bool = True) -> Prepared:
@@ -40,6 +43,8 @@ def prepare(original: ir.Module, devices: int | None, propagate: bool = True) ->
     ops = all_ops(module)
     names = [op.name for op in ops]
     check_calls(ops, names)
+    if any(name.startswith("tf") for name in set(names)):
+        refuse_tensorflow_ops(original)
     if any(map(is_rewritten, set(names))):
         normalize(module)
         ops = all_ops(module)
@@ -63,7 +68,7 @@ def prepare(original: ir.Module, devices: int | None, propagate: bool = True) ->
         run_native(module, _shardy_propagation(module), verify=False)
     elif propagate and any(hlo_sharding.group_of(text) is not None for text in texts):
         add_sharding_groups(module)
-    return Prepared(module, annotations, by_shardy)
+    return Prepared(module, annotations, by_shardy, by_shardy and propagate)
 
 
 def _mark_annotations(

@@ -59,7 +59,9 @@ def _rotated(site: Site, rule: ShiftRule, x: ir.Value, offset: ir.Value) -> ir.V
     """The tensor whose element `i` is element `i + offset` of `x`, around the ring of its tiles, padding and all."""
     b, axes, shape = site.b, site.choice.axes[rule.dim], shape_of(x)
     tiles, tile = ax.count(axes), shape[rule.dim]
-    reason = f"{site.node.label} shifts a dimension sharded on {site.names.name(axes)} by a run-time offset"
+    reason = (
+        f"{site.wording.op(site.node)} shifts a dimension sharded on {site.wording.axes(axes)} by a run-time offset"
+    )
 
     def from_later_tile(x: ir.Value, distance: int) -> ir.Value:
         pairs = [(t, (t - distance) % tiles) for t in range(tiles)]

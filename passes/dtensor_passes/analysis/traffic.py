@@ -8,15 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dtensor_dialect._jaxlib import ir
+from dtensor_dialect._jaxlib import ir, stablehlo
 from dtensor_dialect.errors import Error, op_error
 from dtensor_dialect.limits import MAX_INLINED_OPS
 from dtensor_dialect.mesh import Mesh
 from dtensor_dialect.replica_groups import GROUPED, tabulate_replica_groups
-from dtensor_passes.analysis.trips import trip_count
-from dtensor_passes.lowering.calls import main_function
-from dtensor_passes.optimize.program import bytes_of
-from dtensor_passes.planners.cost import received_bytes
+
+from ..planners.cost import received_bytes
+from .sizes import bytes_of
+from .trips import trip_count
 
 KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "collective_permute", "collective_broadcast")
 KERNELS = {f"stablehlo.{kind}": kind for kind in KINDS}
@@ -63,9 +63,17 @@ class Kernel(NamedTuple):
 
 
 def entry_of(module: ir.Module) -> ir.Operation:
-    if (main := main_function(module)) is None or not len(main.op.regions[0].blocks):
+    """`@main`, or else the only public function."""
+    functions = {
+        op.attributes["sym_name"].value: op for view in module.body if (op := view.operation).name == "func.func"
+    }
+    public = [
+        f for f in functions.values() if getattr(f.attributes.get("sym_visibility"), "value", "public") == "public"
+    ]
+    main = functions.get("main", public[0] if len(public) == 1 else None)
+    if main is None or not len(main.regions[0].blocks):
         raise Error("there is no function to explain; expected @main", module.operation.location)
-    return main.op
+    return main
 
 
 def blocks_of(op: ir.Operation, symbols: ir.SymbolTable) -> list[ir.Block]:
@@ -121,7 +129,7 @@ def _kernel(op: ir.Operation, replicas: int, partitions: int) -> Kernel:
         raise op_error(op, "moves a tensor whose size is not static, so its bytes cannot be counted")
     table = attributes.get("replica_groups", attributes.get("source_target_pairs"))
     rows = np.array(table).reshape(table.type.shape)
-    in_partitions = "handle = 0" not in str(attributes.get("channel_handle") or "handle = 0")
+    in_partitions = "channel_handle" in attributes and stablehlo.ChannelHandle(attributes["channel_handle"]).handle > 0
     global_ids = "use_global_device_ids" in attributes
     lists_replicas = not in_partitions or not (global_ids or op.name.endswith(("to_all", "permute", "broadcast")))
     if op.name == "stablehlo.collective_permute":

@@ -9,10 +9,10 @@ from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.errors import op_error
 from dtensor_dialect.limits import MAX_INLINED_OPS
 from dtensor_dialect.walk import all_ops
-from dtensor_passes.analysis.trips import yielded
-from dtensor_passes.optimize.program import bytes_of
 
+from .sizes import bytes_of
 from .traffic import KERNELS, LOOPS, blocks_of, entry_of
+from .trips import yielded
 
 _FUSED = ("stablehlo.broadcast_in_dim", "stablehlo.iota")  # computed inside their users
 _DONATED = ("tf.aliasing_output", "jax.buffer_donor")
@@ -50,17 +50,22 @@ def live_bytes(module: ir.Module) -> list[tuple[int, ir.Operation]]:
             for value in results if op.name not in _FUSED else ():
                 live += size(value)
                 freed[last.get(value, i)] += size(value)
-            in_place = op.name not in KERNELS and "dot" not in op.name and "convolution" not in op.name
-            points.append((live - freed[i] * in_place, op))
+            overwritten = freed[i]
+            if op.name in KERNELS or "dot" in op.name or "convolution" in op.name:
+                overwritten = 0
+            elif not returned.isdisjoint(results):  # A result has a buffer of its own, unless one is donated.
+                overwritten = sum(size(x) for x in dict.fromkeys(op.operands) if x in donated and last[x] == i)
+            points.append((live - overwritten, op))
             live -= freed[i]
         if len(points) > MAX_INLINED_OPS:
             raise op_error(main, f"has more than {MAX_INLINED_OPS} ops once its calls are inlined")
 
     body = main.regions[0].blocks[0]
     marks = zip(body.arguments, main.attributes.get("arg_attrs") or ())
-    donated = [value for value, attributes in marks if any(name in attributes for name in _DONATED)]
+    donated = {value for value, attributes in marks if any(name in attributes for name in _DONATED)}
+    returned = set(yielded(main.regions[0]).operands)
     points.append((sum(map(size, body.arguments)), main))
-    follow(body, points[0][0] - sum(map(size, donated)), donated)
+    follow(body, points[0][0] - sum(map(size, donated)), list(donated))
     return points
 
 

@@ -15,14 +15,18 @@ from dtensor_dialect.reader import KINDS, RESHARDS, find_collectives
 from dtensor_dialect.sharding import Sharding
 from dtensor_dialect.walk import ops_named
 from dtensor_lower._pass_manager import PassManager
+from dtensor_passes.analysis.liveness import live_bytes
+from dtensor_passes.analysis.traffic import Kernel, entry_of, kernels_of
 from dtensor_passes.planners.topology import Topology
+from dtensor_passes.spmd.materialize.functions import materialize
+from dtensor_passes.spmd.plan import ComputeStep, MoveStep, Plan, PlanStep, RingStep
+from dtensor_passes.spmd.spmd_partition import SpmdPartition
 
-from .causes import Causes, Reshard, WatchedPartition, type_text
-from .memory import live_bytes
-from .report import Boundary, Collective, Memory, Part, Report, Tiling, Work, number, totals
+from .causes import Causes, type_text
+from .fields import Boundary, CountedCollective, Memory, Part, Tiling, Work, number, totals
+from .naming import SourceWording
+from .report import Report
 from .source import place_of
-from .traffic import Kernel, entry_of, kernels_of
-from .work import summed
 
 _MEMORY_POINTS, _MAX_DRAWN_DEVICES = 200, 1024
 _NO_LOCATIONS = (
@@ -33,11 +37,13 @@ _UNKNOWN_TRIPS = "A loop's trip count is unknown. Its body is counted once, and 
 _BRANCHES = "Of a conditional's branches the costliest is counted; the collectives of the others have 0 trips."
 
 
-class Plan(NamedTuple):
+class Described(NamedTuple):
+    """`wording` has the graph, unless the program was partitioned already."""
+
     report: Report
-    causes: Causes
-    reshards: dict[Reshard, float]
-    """The bytes that each one costs in the end."""
+    wording: SourceWording | None
+    reshards: list[tuple[MoveStep, float]]
+    """Each with bytes that it costs in the end. One that takes several collectives is listed for each."""
 
 
 def is_per_device(module: ir.Module) -> bool:
@@ -48,45 +54,54 @@ def is_per_device(module: ir.Module) -> bool:
     return marked or lowered or bool(ops_named(module, {*KINDS, *RESHARDS}))
 
 
-def make_plan(module: ir.Module, topology: Topology | None, options: dict[str, Any]) -> Plan:
+def describe(module: ir.Module, topology: Topology | None, options: dict[str, Any]) -> Described:
     """Rewrites `module`."""
-    causes, manager = Causes(getattr(module.context, "source_name", "<input>")), PassManager()
-    diagnostics: list[Diagnostic] = []
-    meshes: list[Mesh] = []
-    work: list[Work] = []
-
-    def survey(module: ir.Module) -> None:
-        causes.claim_rest(module)
-        work.extend(summed(causes.work))
-        if causes.body:
-            named = (mesh.mesh for mesh in causes.names.meshes.values() if mesh.mesh.size == causes.names.devices)
-            meshes.append(next((mesh for mesh in named if mesh.names), causes.names.mesh))
-        else:
-            meshes.extend(dict.fromkeys(collective.mesh for _, collective in find_collectives(module)))
-
+    describer, diagnostics = _Describer(module, Topology.load(topology)), list[Diagnostic]()
+    manager = PassManager()
     if not is_per_device(module):
-        manager.add(WatchedPartition(topology=topology, causes=causes, **options), "spmd-partition")  # type: ignore[arg-type]
+        partitioner = SpmdPartition(topology=topology, **options)  # type: ignore[arg-type]
+        manager.add(lambda module: describer.partition(module, partitioner), "spmd-partition")
     with diagnostics_to(diagnostics.append):
-        manager.add(survey).add("optimize-collectives,lower-collectives{target=stablehlo}").run(module)
-    count = module.operation.attributes["mhlo.num_partitions"].value
-    describer = _Describer(causes, meshes or [Mesh.of({"devices": count})], Topology.load(topology))
+        manager.add(describer.survey).add("optimize-collectives,lower-collectives{target=stablehlo}").run(module)
     warnings = [str(diagnostic) for diagnostic in diagnostics if diagnostic.severity == "warning"]
-    return Plan(describer.report(module, work, warnings), causes, describer.reshards)
+    return Described(describer.report(module, warnings), describer.wording, describer.reshards)
 
 
 class _Describer:
-    def __init__(self, causes: Causes, meshes: list[Mesh], topology: Topology) -> None:
-        self.causes, self.meshes, self.topology = causes, meshes, topology
-        self.reshards: dict[Reshard, float] = {}
+    """Is shown the module at three stages: before partitioning, before optimising, and lowered."""
+
+    def __init__(self, module: ir.Module, topology: Topology) -> None:
+        self.wording: SourceWording | None = None
+        self.reshards: list[tuple[MoveStep, float]] = []
+        self._topology, self._input_name = topology, getattr(module.context, "source_name", "<input>")
+        self._plans: list[Plan] = []
+        self._steps: list[PlanStep] = []
+        self._work: list[Work] = []
+        self._meshes: list[Mesh] = []
         self._shardings: dict[Sharding, int] = {}
         self._in_source = False
 
-    def report(self, module: ir.Module, work: list[Work], warnings: list[str]) -> Report:
-        kernels, memory, mesh = kernels_of(module), self._memory(module), self.meshes[0]
+    def partition(self, module: ir.Module, partitioner: SpmdPartition) -> None:
+        with module.operation.location:
+            plans = self._plans = partitioner.plans(module)
+            materialize(module, plans, lambda graph: SourceWording(graph, self._input_name), self._steps)
+        plan = next((plan for plan in plans if plan.graph.name == "main"), plans[0])
+        self.wording, names = SourceWording(plan.graph, self._input_name), plan.graph.names
+        self._work = _work(plan, self.wording)
+        named = (mesh.mesh for mesh in names.meshes.values() if mesh.mesh.size == names.devices)
+        self._meshes = [next((mesh for mesh in named if mesh.names), names.mesh)]
+
+    def survey(self, module: ir.Module) -> None:
+        self._causes = Causes(module, self._steps, self._input_name)
+        self._meshes = self._meshes or [*dict.fromkeys(collective.mesh for _, collective in find_collectives(module))]
+
+    def report(self, module: ir.Module, warnings: list[str]) -> Report:
+        self._meshes = self._meshes or [Mesh.of({"devices": module.operation.attributes["mhlo.num_partitions"].value})]
+        kernels, memory, mesh, work = kernels_of(module), self._memory(module), self._meshes[0], self._work
         collectives = [self._collective(kernel) for kernel in kernels]
         boundary = [
             Boundary(label, type_text(v.tensor.type), v.tensor.shard_bytes(v.sharding), self._index(v.sharding))
-            for v, label in self.causes.labels.items()
+            for v, label in (self.wording.labels if self.wording else {}).items()
         ]
         notes = {
             _NO_LOCATIONS: collectives and not self._in_source,
@@ -94,9 +109,9 @@ class _Describer:
             _BRANCHES: any(c.conditional for c in collectives),
         }
         return Report(
-            input=self.causes.input_name,
+            input=self._input_name,
             mesh=dict(zip(mesh.names, mesh.sizes)),
-            topology=self.topology.name,
+            topology=self._topology.name,
             bytes_per_device=number(math.fsum(kernel.received for kernel in kernels)),
             seconds=math.fsum(c.seconds for c in collectives),
             peak_bytes=max(point.bytes for point in memory),
@@ -113,18 +128,18 @@ class _Describer:
             notes=[*dict.fromkeys(warnings), *(note for note, applies in notes.items() if applies)],
         )
 
-    def _collective(self, kernel: Kernel) -> Collective:
-        causes = sorted(self.causes.of(kernel.op), key=lambda cause: -cause.operand_bytes)
-        whole, parts, axes = sum(cause.operand_bytes for cause in causes), [], kernel.axes(self.meshes)
+    def _collective(self, kernel: Kernel) -> CountedCollective:
+        causes = sorted(self._causes.of(kernel.op), key=lambda cause: -cause.operand_bytes)
+        whole, parts, axes = sum(cause.operand_bytes for cause in causes), [], kernel.axes(self._meshes)
         for cause in causes:
             share = kernel.received * (cause.operand_bytes / whole if 0 < whole < math.inf else 1 / len(causes))
             source = target = None
             if reshard := cause.reshard:
-                self.reshards[reshard] = self.reshards.get(reshard, 0) + share
-                source, target = self._index(reshard.source), self._index(reshard.target)
+                self.reshards.append((reshard, share))
+                source, target = self._index(reshard.source.sharding), self._index(reshard.target.sharding)
             self._in_source |= cause.place.in_source
             parts.append(Part(cause.reason, str(cause.place), cause.shape, number(share), source, target))
-        return Collective(
+        return CountedCollective(
             kind=kernel.kind,
             axes=list(axes),
             group_size=math.prod(axes.values()) if "permute" in kernel.kind and axes else kernel.group_size,
@@ -135,7 +150,7 @@ class _Describer:
             conditional=kernel.conditional,
             bytes_per_device=number(kernel.received),
             seconds=kernel.trips
-            * self.topology.seconds(kernel.priced_as, axes, kernel.group_size, kernel.operand_bytes),
+            * self._topology.seconds(kernel.priced_as, axes, kernel.group_size, kernel.operand_bytes),
             location=parts[0].location,
             reason="; ".join(dict.fromkeys(part.reason for part in parts)),
             parts=parts,
@@ -147,7 +162,7 @@ class _Describer:
         step = -(-len(points) // _MEMORY_POINTS)
         highest = (max(points[i : i + step], key=lambda point: point[0]) for i in range(0, len(points), step))
         return [
-            Memory(op.name.partition(".")[2], str(place_of([op.location], self.causes.input_name)), size)
+            Memory(op.name.partition(".")[2], str(place_of([op.location], self._input_name)), size)
             for size, op in highest
         ]
 
@@ -155,12 +170,21 @@ class _Describer:
         return self._shardings.setdefault(sharding, len(self._shardings))
 
     def _tiling(self, sharding: Sharding) -> Tiling:
-        names, tiles = self.causes.names, None
+        assert self.wording
+        tiles = None
         if sharding.devices <= _MAX_DRAWN_DEVICES:
-            ids = np.array(self.meshes[0].ids)
+            ids = np.array(self._meshes[0].ids)
             held = ax.coordinates(sharding.tiled, sharding.devices)[ids]
             tiles = (held if sharding.owner is None else np.where(ids == sharding.owner, held, -1)).tolist()
-        text = names.describe(sharding).removeprefix("sharded as ")
-        if sharding.partial:
-            text = f"{text + ', ' if sharding.tiled else ''}partial over {names.name(sharding.partial)}"
-        return Tiling(text, list(sharding.counts), tiles, bool(sharding.partial))
+        return Tiling(self.wording.sharding(sharding), list(sharding.counts), tiles, bool(sharding.partial))
+
+
+def _work(plan: Plan, wording: SourceWording) -> list[Work]:
+    """The matmul work of one device, summed over trips and over the ops that differ in nothing else."""
+    flops: dict[tuple[str, str, int], float] = {}
+    for step, runs in plan.body.walk():
+        if isinstance(step, ComputeStep | RingStep) and step.cost.flops:
+            copies = plan.graph.devices // ax.count(sum(step.choice.axes, step.node.manual))
+            key = step.node.label, str(wording.place(step.node)), copies
+            flops[key] = flops.get(key, 0) + runs * step.cost.flops
+    return [Work(*key, int(total)) for key, total in flops.items()]

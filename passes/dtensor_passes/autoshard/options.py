@@ -1,0 +1,51 @@
+"""What auto-sharding is asked, and what it answers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from dtensor_dialect._jaxlib import ir
+
+from ..options import ByteSize
+
+Spec = tuple[tuple[str, ...], ...]
+
+
+@dataclass(frozen=True)
+class ShardingPlan:
+    """The annotated module, and what one step costs one device.
+
+    The bytes are counted on the program that partitioning the module gives, and `seconds` is predicted.
+    A sharding lists the axes of each dimension, as a `PartitionSpec` does. It is None for a kept
+    annotation that whole axes of `mesh` cannot spell. `gap` is None if the search finished, and
+    otherwise the fraction of the time that a better plan might save.
+    """
+
+    module: ir.Module = field(repr=False)
+    mesh: dict[str, int]
+    in_shardings: tuple[Spec | None, ...]
+    out_shardings: tuple[Spec | None, ...]
+    seconds: float
+    bytes_per_device: int
+    peak_bytes: int
+    gap: float | None
+
+    def __str__(self) -> str:
+        mesh = ",".join(f"{name}:{size}" for name, size in self.mesh.items())
+        figures = f"{self.seconds:.3g} s, {self.bytes_per_device} bytes received and a peak of {self.peak_bytes} bytes"
+        return f"mesh {mesh}: a step is predicted to take {figures} per device"
+
+
+@dataclass(frozen=True)
+class ShardingOptions:
+    """`AutoShard` describes them."""
+
+    mesh: str | None = None
+    memory_budget: ByteSize | None = None
+    keep: Literal["none", "boundary", "all"] = "all"
+    topology: str | None = None
+    time_limit: float = 120
+    mixed_mesh: bool = True
+    split_batch: bool = False
+    batch_axis: str | None = None

@@ -1,0 +1,180 @@
+"""The first plan: each op in turn takes the choice that is cheapest, given where its operands are and where
+propagation advises its results to be."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
+
+from dtensor_dialect import axes as ax
+from dtensor_dialect.sharding import Sharding
+
+from ..graph import Value
+from ..rules.elementwise import aligned
+from ..rules.rule import Choice
+from .choices import coarsened, independent_part, is_rebuilt, make_choice, unsplit
+from .prices import Prices
+from .problem import Decision, Kind
+from .repeats import Groups
+
+
+class Rank(NamedTuple):
+    """Orders an op's choices. The smallest wins, field by field."""
+
+    missing_tiles: int
+    """By how many devices too few its heavy work is divided."""
+    price: float
+
+
+def choose_greedily(groups: Groups, prices: Prices) -> list[Choice]:
+    """A choice for each group."""
+    chooser = _Chooser(groups, prices)
+    for decision in groups.firsts:
+        if decision.kind is Kind.OP:
+            chooser.choose(decision)
+    return [chooser.made(decision) for decision in groups.firsts]
+
+
+def least_tiles(decision: Decision) -> int:
+    """Among how many devices a heavy op's work must be divided: along every axis that splits one of its values."""
+    advised = [value.sharding.tiled for value in decision.operands + decision.results if value.bound or not value.depth]
+    return ax.count(independent_part(sum(sorted(advised, key=ax.count, reverse=True), ()), ()))
+
+
+def as_advised(decision: Decision) -> Choice:
+    """The choice for a decision that is no op with rules."""
+    if decision.kind is Kind.WHOLE:
+        operands, results = (tuple(_whole(decision, v) for v in side) for side in (decision.operands, decision.results))
+        return Choice(aligned((), 0, 0), (), operands, results)
+    sharding = decision.results[0].sharding
+    # What the devices other than an owner hold is garbage, which must not steer their control flow.
+    return decision.taking(sharding._replace(owner=None) if decision.kind is Kind.CARRIED else sharding)
+
+
+def _whole(decision: Decision, value: Value) -> Sharding:
+    """An op without a rule runs on whole tensors, but each device feeds its own part."""
+    node = decision.node
+    if node.name in ("stablehlo.infeed", "stablehlo.outfeed"):
+        return value.sharding.with_partial(())
+    whole = Sharding.replicated(value.sharding.devices, len(value.shape), value.sharding.manual)
+    return whole if node.regions else whole._replace(owner=node.owner)
+
+
+class _Chooser:
+    def __init__(self, groups: Groups, prices: Prices) -> None:
+        self._origins, self._prices = groups.problem.origins, prices
+        self._chosen: dict[int, Choice] = {}
+        self._copies: dict[Value, list[Sharding]] = {}
+        self._known: dict[Hashable, Choice] = {}
+
+    def made(self, decision: Decision) -> Choice:
+        if decision.group not in self._chosen:
+            self._chosen[decision.group] = self._stated(decision)
+        return self._chosen[decision.group]
+
+    def _stated(self, decision: Decision) -> Choice:
+        """A value that is meant for one device, and that all devices have, stays on all of them."""
+        choice = as_advised(decision)
+        if decision.kind is Kind.STATED and decision.uses and not decision.node.is_result:
+            everywhere = choice.results[0]._replace(owner=None)
+            if choice.results[0].owner is not None and everywhere in self._held(decision.operands[0]):
+                return decision.taking(everywhere)
+        return choice
+
+    def _held(self, value: Value) -> list[Sharding]:
+        """The shardings in which the value exists so far. For a rebuilt value they are only advice."""
+        if is_rebuilt(value):
+            return [value.sharding] if value.bound or not value.depth else []
+        if value not in self._copies:
+            decision, index, _ = self._origins[value]
+            self._copies[value] = [self.made(decision).results[index]]
+        return self._copies[value]
+
+    def choose(self, decision: Decision) -> None:
+        held = [self._held(value) for value in decision.operands]
+        sources = [(use.index, *[node.rules for node in use.through], *self._held(use.value)) for use in decision.uses]
+        advice = [value.sharding for value in decision.operands + decision.results]
+        key = decision.node.rules, decision.node.pin, *sources, *advice
+        if key not in self._known:
+            self._known[key] = self._best(decision, held)
+        choice = self._chosen[decision.group] = self._known[key]
+        for use in decision.uses:
+            needed, copies = self._prices.needed(use, choice.operands[use.index]), self._held(use.value)
+            if needed not in copies:
+                copies.append(needed)
+
+    def _best(self, decision: Decision, held: list[list[Sharding]]) -> Choice:
+        floor = least_tiles(decision) if decision.node.rules[0].heavy and not decision.node.pin else 1
+        best: tuple[Rank, Choice] | None = None
+        for choice in _candidates(decision, held):
+            tiles = floor if choice.results[0].owner is not None else math.prod(map(ax.count, choice.axes))
+            missing = max(0, floor - tiles)
+            if best and missing > best[0].missing_tiles:
+                continue
+            bound = best[0].price if best and missing == best[0].missing_tiles else math.inf
+            price, collectives = self._price(decision, choice, bound)
+            if price < bound:
+                best = Rank(missing, price), choice
+                if not collectives and not missing:
+                    break
+        assert best
+        return best[1]
+
+    def _price(self, decision: Decision, choice: Choice, bound: float) -> tuple[float, float]:
+        """The price and the collectives of the op and its reshards. Planning those is slow, so it stops at `bound`."""
+        prices, price, collectives = self._prices, 0.0, 0.0
+        needs = dict.fromkeys((use.value, prices.needed(use, choice.operands[use.index])) for use in decision.uses)
+        ends = [(value, self._held(value), target) for value, target in needs]
+        ends += [(value, [made], value.sharding) for value, made in zip(decision.results, choice.results)]
+        for value, sources, target in ends:
+            if target not in sources:
+                move = prices.nearest(value, sources, target)[1]
+                price, collectives = price + move.price, collectives + move.cost.collectives
+                if price >= bound:
+                    return math.inf, collectives
+        if (cost := prices.running(decision, choice)) is None:
+            return math.inf, collectives
+        return price + prices.model.price(cost), collectives + cost.collectives
+
+
+def _candidates(decision: Decision, held: list[list[Sharding]]) -> Iterator[Choice]:
+    """The choices that keep some of the values where they are, or where they are advised to be."""
+    node = decision.node
+    if pinned := pinned_choice(decision):
+        yield from dict.fromkeys((coarsened(pinned, held), pinned))
+        return
+    goals, manual = [value.sharding for value in decision.results], node.manual
+    everyone = [sharding for shardings in held for sharding in shardings] + goals
+    for rule in node.rules:
+        wishes = [rule.project(dims, goal, operand=False) for dims, goal in zip(rule.results, goals)]
+        wishes += [rule.project(dims, s, operand=True) for dims, some in zip(rule.operands, held) for s in some]
+        idle = tuple(dict.fromkeys(axis for sharding in everyone for axis in sharding.tiled))
+        if rule.everywhere or rule.heavy:
+            idle += tuple(axis for axis in ax.complement(manual, goals[0].devices, idle) if axis not in idle)
+        for axes in rule.candidates([wish for wish in wishes if any(wish)], idle, manual):
+            choice = make_choice(node, rule, axes)
+            if rule.elastic:
+                yield coarsened(choice, held)
+            yield choice
+    whole = unsplit(node, node.rules[0])
+    for owner in dict.fromkeys(s.owner for s in everyone if s.owner is not None and not whole.rule.pinned):
+        operands, results = (
+            tuple(sharding.with_partial(())._replace(owner=owner) for sharding in side)
+            for side in (whole.operands, whole.results)
+        )
+        yield whole._replace(operands=operands, results=results)
+
+
+def pinned_choice(decision: Decision) -> Choice | None:
+    """The choice that auto-sharding wrote on the op, unless the op has since been edited so that it does not fit."""
+    node, pin = decision.node, decision.node.pin
+    if pin is None or pin.rule >= len(node.rules):
+        return None
+    rule, axes, pending = node.rules[pin.rule], pin.factors.dims, pin.factors.partial
+    if len(axes) != len(rule.sizes) or rule.merged([axes], node.manual + pending) != axes:
+        return None
+    if pending and (not rule.linear or not ax.independent(node.manual + pending)):
+        return None
+    choice = make_choice(node, rule, axes, pending)
+    return None if rule.traffic(node, choice) is None else choice

@@ -1,0 +1,48 @@
+"""Decides for a whole function: greedily first, then by a search that only ever lowers the price."""
+
+from __future__ import annotations
+
+from dtensor_dialect.sharding import Sharding
+
+from ...planners.cost import BYTES, CostModel
+from ...planners.topology import TimeModel
+from ..graph import Graph
+from ..plan import Plan
+from ..rules.rule import Choice
+from .choices import unsplit
+from .copies import Sharing
+from .greedy import as_advised, choose_greedily
+from .prices import Prices
+from .problem import Decision, Kind, Problem
+from .repeats import GROUP_LIMIT, Groups
+from .rings import Rings
+from .schedule import schedule
+from .search import improve
+
+
+def decide(graph: Graph, model: CostModel, effort: int, share_limit: int, rings: Rings | None) -> Plan:
+    """The same graph gives the same plan in every process. With an `effort` of 0 it is the greedy one."""
+    problem, prices = Problem(graph), Prices(model)
+    groups = Groups(problem, GROUP_LIMIT * max(1, effort))
+    chosen = choose_greedily(groups, prices)
+    chosen = improve(
+        groups, chosen, prices, graph.names.mesh_axes, effort, divides_work=not isinstance(model, TimeModel)
+    )
+    return schedule(problem, chosen, prices, Sharing(share_limit), rings)
+
+
+def decide_unsharded(graph: Graph) -> Plan:
+    """The plan in which every device computes everything, whatever the annotations say."""
+    problem, prices = Problem(graph), Prices(BYTES)
+    chosen = [_unsharded(decision) for decision in Groups(problem, len(problem.decisions)).firsts]
+    return schedule(problem, chosen, prices, Sharing(0))
+
+
+def _unsharded(decision: Decision) -> Choice:
+    if decision.kind is Kind.OP:
+        return unsplit(decision.node, decision.node.rules[0])
+    operands, results = (
+        tuple(Sharding.replicated(value.sharding.devices, len(value.shape)) for value in side)
+        for side in (decision.operands, decision.results)
+    )
+    return as_advised(decision)._replace(operands=operands, results=results)

@@ -1,0 +1,151 @@
+"""The exact costs of running an op, of one reshard, and of getting a value to all its users."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+from dtensor_dialect import axes as ax
+from dtensor_dialect.errors import Error
+from dtensor_dialect.sharding import Sharding
+
+from ...planners.cost import Cost, CostModel, Transfer
+from ...planners.reshard import plan_reshard
+from ...planners.steps import Spread
+from ..graph import Node, Value
+from ..plan import Move
+from ..rules.rule import Choice, matmul_flops
+from .choices import Rebuilder
+from .problem import Decision, Kind, Use
+
+_COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "collective_permute")
+_MAX_HUBS = 6
+_SPREAD_PRICE = 2**-9
+_CARRYING_SHARE = 1 / 64
+
+
+class Need(NamedTuple):
+    sharding: Sharding
+    runs: float
+
+
+class Service(NamedTuple):
+    """The price of all a value's reshards. If there is a `hub`, that copy is made first and others are made from it."""
+
+    price: float
+    hub: Sharding | None = None
+
+
+class Prices:
+    def __init__(self, model: CostModel) -> None:
+        self.model, self.rebuilder = model, Rebuilder()
+        self._moves: dict[Hashable, Move] = {}
+        self._running: dict[Hashable, Cost | None] = {}
+        self._services: dict[Hashable, Service] = {}
+
+    def running(self, decision: Decision, choice: Choice) -> Cost | None:
+        """The cost of one run of the op itself; None if it cannot run that way."""
+        if decision.kind is Kind.CARRIED:
+            return _carrying(decision.results[0], choice.results[0])
+        key = choice, decision.is_fused, *[value.tensor for value in decision.results[:1]]
+        if key not in self._running:
+            self._running[key] = self._run(decision, choice)
+        return self._running[key]
+
+    def _run(self, decision: Decision, choice: Choice) -> Cost | None:
+        """A heavy op touches all its tensors, any other its largest. A fused one takes no time to do so."""
+        values, shardings = decision.operands + decision.results, choice.operands + choice.results
+        sizes = [value.tensor.shard_bytes(sharding) for value, sharding in zip(values, shardings)]
+        if decision.kind is not Kind.OP:
+            return Cost(touched=max(sizes, default=0))
+        node = decision.node
+        if (transfers := choice.rule.traffic(node, choice)) is None:
+            return None
+        if choice.rule.heavy:
+            return self.model.cost(transfers, matmul_flops(node, choice), sum(sizes))
+        if decision.is_fused:
+            return self.model.cost(transfers)._replace(touched=max(sizes))
+        return self.model.cost(transfers or _written(node, choice), 0, max(sizes))
+
+    def move(self, value: Value, source: Sharding, target: Sharding) -> Move:
+        key = value.tensor, value.uniform, source, target
+        if (found := self._moves.get(key)) is None:
+            found = self._moves[key] = self._move(value, source, target._replace(manual=source.manual))
+        return found
+
+    def _move(self, value: Value, source: Sharding, target: Sharding) -> Move:
+        """Along a dimension on which the value is uniform, one element travels and is then broadcast again."""
+        whole = self._thinned(value, source, target, ())
+        if source.partial or target.partial or not whole.cost.collectives:
+            return whole
+        thin = tuple(d for d in value.uniform if value.shape[d] % ax.count(source.dims[d]) == 0)
+        return min(whole, self._thinned(value, source, target, thin), key=lambda move: move.price) if thin else whole
+
+    def _thinned(self, value: Value, source: Sharding, target: Sharding, thin: tuple[int, ...]) -> Move:
+        before, after = (value.tensor.shard_bytes(sharding) for sharding in (source, target))
+        touched = after if after > before else 0
+        shape = tuple(1 if d in thin else size for d, size in enumerate(value.shape))
+        for d in thin:
+            source, target = source.with_dim(d, ()), target.with_dim(d, ())
+        try:
+            route = plan_reshard(shape, source, target, value.tensor.itemsize, self.model)
+        except Error as error:
+            raise Error(error.message, value.node and value.node.op.location) from None
+        cost = self.model.cost(route.transfers, 0, touched)._replace(touched=after if route.steps or thin else 0)
+        # Given the choice, a finished value becomes a pending sum on one device, as in JAX, and not tile by tile.
+        is_spread = any(isinstance(step, Spread) for step in route.steps)
+        return Move(route, thin, cost, self.model.price(cost) + (_SPREAD_PRICE if is_spread else 0))
+
+    def nearest(self, value: Value, held: Sequence[Sharding], target: Sharding) -> tuple[Sharding, Move]:
+        """The copy from which `target` is cheapest to reach."""
+        return min(((source, self.move(value, source, target)) for source in held), key=lambda found: found[1].price)
+
+    def needed(self, use: Use, sharding: Sharding) -> Sharding:
+        """The sharding in which a use needs its value, if the operand must have this one."""
+        for broadcast in use.through:
+            sharding = self.rebuilder.choice(broadcast, sharding).operands[0]
+        return sharding
+
+    def serving(self, value: Value, home: Sharding, needs: Sequence[Need]) -> Service:
+        """The value is computed in `home`. Each need, in program order, is met from the nearest copy so far."""
+        runs: dict[Sharding, float] = {}
+        for need in needs:
+            if need.sharding != home:
+                runs.setdefault(need.sharding, need.runs)
+        if not runs:
+            return Service(0)
+        key = value.tensor, value.uniform, home, *runs.items()
+        if key not in self._services:
+            hubs = [None, *list(runs)[1 : 1 + _MAX_HUBS]]
+            services = (Service(self._in_order(value, home, runs, hub), hub) for hub in hubs)
+            self._services[key] = min(services, key=lambda service: service.price)
+        return self._services[key]
+
+    def _in_order(self, value: Value, home: Sharding, runs: dict[Sharding, float], hub: Sharding | None) -> float:
+        held, price = [home], 0.0
+        if hub is not None:
+            price = self.move(value, home, hub).price * max(runs[hub], next(iter(runs.values())))
+            held.append(hub)
+        for target, count in runs.items():
+            if target != hub:
+                price += count * self.nearest(value, held, target)[1].price
+                held.append(target)
+        return price
+
+
+def _carrying(value: Value, sharding: Sharding) -> Cost:
+    """Larger shards than are advised take memory for a whole loop, which must save bytes and not only collectives."""
+    size, advised = (value.tensor.shard_bytes(one) for one in (sharding, value.sharding))
+    return Cost(received=max(0, size - advised) * _CARRYING_SHARE, touched=size)
+
+
+def _written(node: Node, choice: Choice) -> list[Transfer]:
+    """The op itself, if it is a collective that the user wrote in a manual region."""
+    kind = node.name.removeprefix("stablehlo.")
+    if kind not in _COLLECTIVES:
+        return []
+    axes, groups = node.manual, node.attributes.get("replica_groups")
+    if groups:
+        members = [device % choice.results[0].devices for device in groups[0]]
+        axes = tuple(axis for axis in axes if len(set(axis.coordinates[members])) > 1)
+    return [Transfer(kind, axes, v.tensor.shard_bytes(s)) for v, s in zip(node.operands, choice.operands)]

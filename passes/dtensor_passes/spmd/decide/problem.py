@@ -1,0 +1,204 @@
+"""Lists what must be decided in a graph, and the values that join those decisions."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import NamedTuple
+
+from dtensor_dialect.axes import Axes
+from dtensor_dialect.sharding import Sharding
+
+from ..graph import COPY, Graph, Node, Region, Value
+from ..rules.elementwise import aligned
+from ..rules.rule import Choice
+from .choices import is_rebuilt
+
+_ASSUMED_TRIPS = 8
+"""Of a loop whose count is unknown. Such a loop is still the worse place for a collective."""
+_FUSION_REACH = 16
+
+
+class Kind(enum.Enum):
+    OP = enum.auto()
+    """How an op that has rules is split."""
+    STATED = enum.auto()
+    """The sharding of an argument, a result or a constraint. It is settled, unless auto-sharding leaves it open."""
+    CARRIED = enum.auto()
+    """The one sharding in which a value enters and leaves a loop, a branch or an optimization barrier."""
+    WHOLE = enum.auto()
+    """An op that has no rules, or a predicate. It has one choice, but its operands may have to move."""
+
+
+class Decision:
+    """Takes its `operands` and gives its `results` in the shardings of whichever `Choice` is made for it.
+
+    `runs` is how often it runs in one call of the function. Decisions with the same `group` get the same choice.
+    """
+
+    __slots__ = ("group", "is_fused", "kind", "node", "operands", "results", "runs", "uses")
+
+    def __init__(self, kind: Kind, node: Node, operands: list[Value], results: list[Value], runs: float) -> None:
+        self.kind, self.node, self.operands, self.results, self.runs = kind, node, operands, results, runs
+        self.is_fused = kind is Kind.OP and _is_fused(node)
+        self.uses: list[Use] = []
+        """Of those operands that may have to move."""
+        self.group = 0
+
+    @property
+    def manual(self) -> Axes:
+        return max((value.sharding.manual for value in self.operands + self.results), key=len, default=())
+
+    def taking(self, sharding: Sharding) -> Choice:
+        """The choice in which all operands and results have this sharding."""
+        operands, results = (
+            tuple([sharding._replace(manual=value.sharding.manual) for value in side])
+            for side in (self.operands, self.results)
+        )
+        return Choice(aligned(self.results[0].shape, 0, 1), sharding.dims, operands, results)
+
+
+class Use(NamedTuple):
+    """Operand `index` of a decision is `value`, or is built from it by the broadcasts in `through`, the last first."""
+
+    value: Value
+    decision: Decision
+    index: int  # type: ignore[assignment]
+    through: tuple[Node, ...]
+    runs: float
+    position: int
+    until: int
+    """The position up to which the value must stay in memory for this use: later than `position` for a loop's sake."""
+
+
+class Origin(NamedTuple):
+    """A value is result `index` of a decision. It is defined inside `depth` loops."""
+
+    decision: Decision
+    index: int  # type: ignore[assignment]
+    depth: int
+
+
+class _Scope(NamedTuple):
+    """A region: how often it runs, and the last position of each loop around it, outermost first."""
+
+    runs: float
+    loop_ends: tuple[int, ...]
+
+
+class Problem:
+    """`decisions` are in program order, but that of a carried value follows the regions that it crosses.
+
+    `updates` maps a result to the argument that it replaces in the next call. The two then share one decision.
+    """
+
+    def __init__(self, graph: Graph, updates: Mapping[Value, Value] = MappingProxyType({})) -> None:
+        self.graph, self.decisions = graph, list[Decision]()
+        self.origins: dict[Value, Origin] = {}
+        self.uses: dict[Value, list[Use]] = {}
+        self.of_node: dict[Node, Decision] = {}
+        """The decision of each op that is no constraint, loop, branch or barrier."""
+        self._depths: dict[Value, int] = {}
+        self._updates, scope = updates, _Scope(1, ())
+        for value in graph.body.arguments:
+            self._add(Decision(Kind.STATED, graph.function, [], [value], 1), scope, 0)
+        self._region(graph.body, scope)
+        self.end = max(map(last_position, graph.body.nodes[-1:]), default=0) + 1
+
+    def _region(self, region: Region, scope: _Scope) -> None:
+        for node in region.nodes:
+            if node.regions:
+                self._control_flow(node, scope)
+            elif node.name == "stablehlo.optimization_barrier":
+                for operand, result in zip(node.operands, node.results):
+                    self._add(Decision(Kind.CARRIED, node, [operand], [result], scope.runs), scope, node.position)
+            elif node.name == COPY:
+                self._constraint(node, scope)
+            elif not node.rules or not is_rebuilt(node.results[0]):
+                self._op(node, scope)
+
+    def _constraint(self, node: Node, scope: _Scope) -> None:
+        (operand,), (result,) = node.operands, node.results
+        if not result.depth and (argument := self._updates.get(result)):
+            decision = self.origins[argument].decision
+            decision.operands, decision.results = [operand], [argument, result]
+            self.origins[result] = Origin(decision, 1, 0)
+            self._use(decision, 0, scope, node.position)
+        elif not result.depth:
+            self._add(Decision(Kind.STATED, node, [operand], [result], scope.runs), scope, node.position)
+
+    def _op(self, node: Node, scope: _Scope) -> None:
+        """An annotated result is two values: the one that the op computes, and the one that its users get."""
+        computed = [value.unbound() if value.bound else value for value in node.results]
+        self.of_node[node] = Decision(Kind.OP if node.rules else Kind.WHOLE, node, node.operands, computed, scope.runs)
+        self._add(self.of_node[node], scope, node.position)
+        for before, value in zip(computed, node.results):
+            if before is not value:
+                self._add(Decision(Kind.STATED, node, [before], [value], scope.runs), scope, node.position)
+
+    def _control_flow(self, node: Node, scope: _Scope) -> None:
+        end, is_loop = last_position(node), node.name == "stablehlo.while"
+        inner = scope
+        if is_loop:
+            trips = _ASSUMED_TRIPS if node.trips is None else node.trips
+            inner = _Scope(scope.runs * trips, (*scope.loop_ends, end))
+        for region in node.regions:
+            self._depths.update(dict.fromkeys(region.arguments, len(inner.loop_ends)))
+            self._region(region, inner)
+        predicate = node.regions[0].results if is_loop else node.operands
+        self._add(Decision(Kind.WHOLE, node, predicate, [], inner.runs), inner, node.position)
+        for i, result in enumerate(node.results):
+            if not is_loop:
+                yielded = [region.results[i] for region in node.regions]
+                self._add(Decision(Kind.CARRIED, node, yielded, [result], scope.runs), scope, end)
+                continue
+            condition, body = node.regions
+            decision = Decision(Kind.CARRIED, node, [node.operands[i], body.results[i]], [], scope.runs)
+            decision.results = [result, condition.arguments[i], body.arguments[i]]
+            self._define(decision, scope)
+            self._use(decision, 0, scope, node.position, end if is_handed_on(node, i) else node.position)
+            self._use(decision, 1, inner, end)
+
+    def _add(self, decision: Decision, scope: _Scope, position: int) -> None:
+        self._define(decision, scope)
+        for index in range(len(decision.operands)):
+            self._use(decision, index, scope, position)
+
+    def _define(self, decision: Decision, scope: _Scope) -> None:
+        self.decisions.append(decision)
+        for index, value in enumerate(decision.results):
+            self.origins[value] = Origin(decision, index, self._depths.setdefault(value, len(scope.loop_ends)))
+
+    def _use(self, decision: Decision, index: int, scope: _Scope, position: int, until: int = 0) -> None:
+        value, through = decision.operands[index], tuple[Node, ...]()
+        while not value.depth and is_rebuilt(value):
+            assert value.node
+            through += (value.node,)
+            value = value.node.operands[0]
+        if value.depth or value.tensor.element is None:
+            return
+        entered = scope.loop_ends[self._depths[value] :]
+        use = Use(value, decision, index, through, scope.runs, position, max(position, until, *entered[:1]))
+        decision.uses.append(use)
+        self.uses.setdefault(value, []).append(use)
+
+
+def last_position(node: Node) -> int:
+    """Of the node, or of the last one in its regions."""
+    inner = [region.nodes[-1] for region in node.regions if region.nodes]
+    return last_position(inner[-1]) if inner else node.position
+
+
+def is_handed_on(node: Node, index: int) -> bool:
+    """Whether the node is a loop that carries this value without changing it."""
+    return node.name == "stablehlo.while" and node.regions[1].results[index] is node.regions[1].arguments[index]
+
+
+def _is_fused(node: Node) -> bool:
+    """Whether a compiler would compute the op inside its only user, which comes soon, and never store its result."""
+    users = node.results[0].users
+    if not node.rules[0].cheap or not users or users[0] is not users[-1]:
+        return False
+    user = users[0]
+    return bool(user.rules) and not user.rules[0].heavy and user.position - node.position < _FUSION_REACH

@@ -1,0 +1,201 @@
+"""Finds the windowed einsums: loops of permutes and partial products, in place of a large gather or reduce-scatter.
+
+    all_gather(w), dot        each device multiplies with the block of w that it has, then passes it on
+    dot, reduce_scatter       each device adds its share to a block of the result, then passes it on
+
+The bytes are the same, but the whole of `w`, or of the unreduced result, never exists.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from dtensor_dialect import axes as ax
+from dtensor_dialect.axes import Axes, Axis
+from dtensor_dialect.sharding import Sharding
+
+from ...planners.cost import Cost, Transfer
+from ...planners.steps import Shuffle, Step
+from ...planners.topology import TimeModel
+from ..graph import COPY, Node, Value
+from ..plan import ComputeStep, Copy, CutStep, Ring, RingStep
+from ..rules.rule import Choice, Rule, matmul_flops
+from .choices import is_idempotent, is_rebuilt, make_choice
+from .copies import Copies
+
+_THRESHOLD, _MAX_PADDING = 256 << 20, 0.02
+
+
+class _Candidate(NamedTuple):
+    """A collective that a loop could replace. It acts on the given operand, or else on the result."""
+
+    operand: int | None
+    value: Value
+    replaced: Transfer
+    factor: int
+    sharding: Sharding
+    """In which each device has its own block."""
+
+
+@dataclass(frozen=True)
+class Rings:
+    threshold: int | None
+    """None for the default, which also spares the loops whose padding would add much work."""
+    unroll: bool
+    bidirectional: bool
+    clock: TimeModel | None
+    """If given, a loop must be faster than what it replaces."""
+
+    def step(self, node: Node, choice: Choice, copies: Copies) -> RingStep | None:
+        """The loop that replaces the op's largest gather or reduce-scatter, if any is worth it."""
+        found = [one for one in self._candidates(node, choice, copies) if self._is_worthwhile(node, choice, one)]
+        if not found:
+            return None
+        best = max(found, key=lambda one: one.value.tensor.shard_bytes(one.sharding) * ax.count(one.replaced.axes))
+        devices, count = best.sharding.devices, ax.count(best.replaced.axes)
+        block_axes = (Axis(devices, count, 0, np.zeros(devices, np.int64)),)
+        ring = Ring(best.replaced.axes, best.sharding, block_axes, self.unroll, self.bidirectional)
+        return _Blocks(node, ring, copies).step(choice, best)
+
+    def _candidates(self, node: Node, choice: Choice, copies: Copies) -> Iterator[_Candidate]:
+        threshold, rule = _THRESHOLD if self.threshold is None else self.threshold, choice.rule
+        for i, (value, sharding) in enumerate(zip(node.operands, choice.operands)):
+            # With a second user, one gather moves fewer bytes than two loops.
+            if value.tensor.shard_bytes(sharding) >= threshold and len(value.users) == 1 and not is_rebuilt(value):
+                move = copies.prices.nearest(value, copies.held(value), sharding)[1]
+                for step in move.route.steps[-1:] if not move.thin else ():
+                    if (d := _only_dim(step, "all_gather")) is not None and len(rule.operands[i][d]) == 1:
+                        gather = Transfer("all_gather", step.before.dims[d], value.tensor.shard_bytes(step.before))
+                        yield _Candidate(i, value, gather, rule.operands[i][d][0], step.before)
+        value, sharding = node.results[0], choice.results[0]
+        if len(node.results) == 1 and sharding.partial and (size := value.tensor.shard_bytes(sharding)) >= threshold:
+            target = value.sharding if value.bound else next((need for _, need in copies.needs(value)), sharding)
+            for step in copies.prices.move(value, sharding, target).route.steps[:1]:
+                if (d := _only_dim(step, "reduce_scatter")) is not None and len(rule.results[0][d]) == 1:
+                    scatter = Transfer("reduce_scatter", step.after.dims[d], size)
+                    yield _Candidate(None, value, scatter, rule.results[0][d][0], step.after)
+
+    def _is_worthwhile(self, node: Node, choice: Choice, candidate: _Candidate) -> bool:
+        size, blocks = choice.rule.sizes[candidate.factor], ax.count(candidate.replaced.axes)
+        if len(node.results) > 1 or not _can_loop(choice.rule, choice, candidate.factor):
+            return False
+        if self.threshold is None and -size % blocks > _MAX_PADDING * size:
+            return False
+        if self.clock is None:
+            return True
+        # In the loop, each permute overlaps the work on one block.
+        work = self.clock.local_seconds(matmul_flops(node, choice), 0)
+        permute = self.clock.seconds(_permute(candidate))
+        return work / blocks + (blocks - 1) * max(work / blocks, permute) < work + self.clock.seconds(
+            candidate.replaced
+        )
+
+
+def chain_of(step: RingStep) -> list[Node]:
+    """The ops that the loop computes: its product, and then any that take the product block by block."""
+    nodes = [inner.node for inner in step.block if isinstance(inner, ComputeStep)]
+    return [node for node in nodes if not is_rebuilt(node.results[0])]
+
+
+def _permute(candidate: _Candidate) -> Transfer:
+    return Transfer(
+        "collective_permute", candidate.replaced.axes, candidate.value.tensor.shard_bytes(candidate.sharding)
+    )
+
+
+def _only_dim(step: Step, kind: str) -> int | None:
+    """The one dimension that a step acts on, if all it does is a collective of this kind."""
+    if not isinstance(step, Shuffle) or [name for name, _ in step.stages] != [kind]:
+        return None
+    changed = [d for d, (old, new) in enumerate(zip(step.before.dims, step.after.dims)) if old != new]
+    return changed[0] if len(changed) == 1 else None
+
+
+def _can_loop(rule: Rule, choice: Choice, factor: int) -> bool:
+    """The factor must be whole so far, and a block must need no traffic of its own."""
+    places = [(i, d, dim) for i, dims in enumerate(rule.operands + rule.results) for d, dim in enumerate(dims)]
+    plain = all(len(dim) == 1 and (i, d) not in rule.elastic for i, d, dim in places if factor in dim)
+    is_pending = any(sharding.partial for sharding in choice.operands)
+    return plain and not is_pending and not choice.axes[factor] and factor not in rule.whole and not rule.halos(choice)
+
+
+def all_blocks(sharding: Sharding, block_axes: Axes) -> Sharding:
+    """The sharding of all blocks together."""
+    partial = tuple(axis for axis in sharding.partial if axis not in block_axes)
+    dims = tuple(() if axes == block_axes else axes for axes in sharding.dims)
+    return sharding._replace(dims=dims).with_partial(partial, sharding.reduction)
+
+
+class _Blocks:
+    """Writes the steps that compute one block. What they read from outside the loop is made before it."""
+
+    def __init__(self, node: Node, ring: Ring, copies: Copies) -> None:
+        self._node, self._ring, self._copies = node, ring, copies
+        self._steps: list[CutStep | ComputeStep] = []
+        self._blocks: dict[tuple[Value, Sharding], Copy] = {}
+
+    def step(self, whole: Choice, candidate: _Candidate) -> RingStep:
+        node, ring, copies = self._node, self._ring, self._copies
+        axes = tuple(ring.block_axes if f == candidate.factor else own for f, own in enumerate(whole.axes))
+        choice = make_choice(node, whole.rule, axes)
+        chain, travelling, arrived = [(node, choice)], None, None
+        if candidate.operand is not None:
+            chain += self._reduction_after(choice)
+            travelling = copies.get(candidate.value, ring.sharding, node)
+            arrived = copies.new(candidate.value, choice.operands[candidate.operand])
+            self._blocks[arrived.value, arrived.sharding] = arrived
+        last = [self._compute(*link) for link in chain][-1]
+        result = copies.new(last.value, all_blocks(last.sharding, ring.block_axes) if travelling else ring.sharding)
+        permutes = [_permute(candidate)] * (ax.count(ring.axes) - 1)
+        cost = copies.prices.model.cost(permutes, ax.count(ring.axes) * matmul_flops(node, choice))
+        return RingStep(node, whole, ring, travelling, arrived, tuple(self._steps), result, cost)
+
+    def _reduction_after(self, choice: Choice) -> list[tuple[Node, Choice]]:
+        """Elementwise ops and then a reduce, which can take the product block by block; or nothing."""
+        node, found = self._node, []
+        while len((value := node.results[0]).users) == 1 and not (sharding := choice.results[0]).partial:
+            node = value.users[0]
+            others = [operand for operand in node.operands if operand is not value]
+            if not node.rules or not all(operand.depth for operand in others) or len(node.results) != 1:
+                break
+            if value.bound and value.sharding != all_blocks(sharding, self._ring.block_axes):
+                break
+            rule = node.rules[0]
+            dims = rule.operands[node.operands.index(value)]
+            found.append((node, choice := make_choice(node, rule, rule.project(dims, sharding, operand=True))))
+            if node.name == "stablehlo.reduce" and rule.once:
+                may_repeat = is_idempotent(others[0], rule.reduction)
+                return found if may_repeat and value.tensor.dtype == others[0].tensor.dtype else []
+            is_elementwise = rule.cheap and set(rule.operands) <= {(), rule.results[0]} and not rule.elastic
+            if node.name != COPY and not is_elementwise:
+                break
+        return []
+
+    def _compute(self, node: Node, choice: Choice) -> Copy:
+        needed = tuple(all_blocks(s, self._ring.block_axes) if s.partial else s for s in choice.operands)
+        operands = tuple(self._block(value, sharding) for value, sharding in zip(node.operands, needed))
+        result = self._blocks[node.results[0], choice.results[0]] = self._copies.new(node.results[0], choice.results[0])
+        self._steps.append(ComputeStep(node, choice._replace(operands=needed), operands, (result,), Cost()))
+        return result
+
+    def _block(self, value: Value, sharding: Sharding) -> Copy:
+        """A broadcast or a constant is built block by block; of any other value the block is cut out."""
+        if copy := self._blocks.get((value, sharding)):
+            return copy
+        whole, node = all_blocks(sharding, self._ring.block_axes), value.node
+        if whole == sharding:
+            return self._copies.get(value, sharding, self._node)
+        if node and is_rebuilt(value) and node.name != "stablehlo.reshape":
+            rule = node.rules[0]
+            if not rule.elastic and all(len(dim) == 1 for dim in rule.results[0]):
+                axes = rule.project(rule.results[0], sharding, operand=False)
+                return self._compute(node, make_choice(node, rule, axes))
+        self._steps.append(
+            cut := CutStep(self._copies.get(value, whole, self._node), self._copies.new(value, sharding))
+        )
+        self._blocks[value, sharding] = cut.target
+        return cut.target

@@ -1,0 +1,101 @@
+"""Builds the ops of a plan's steps, one after the other."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from dtensor_dialect._jaxlib import ir
+
+from ...emit.local import shape_of
+from ...emit.reshard import emit_reshard
+from ...emit.stablehlo import HloOps
+from ..graph import Node
+from ..plan import Body, ComputeStep, MoveStep, PlanStep, RegionStep, RingStep
+from ..wording import Wording
+from .ops import emit_op
+from .rings import emit_ring
+from .site import Site
+from .whole import emit_whole
+
+STEP_NAME = "dtensor.step."
+
+
+class Builder:
+    """If `marked` is a list, each step joins it, and its ops' locations are named `STEP_NAME` and its index there."""
+
+    def __init__(self, b: HloOps, wording: Wording, marked: list[PlanStep] | None = None) -> None:
+        self._b, self._wording, self._marked = b, wording, marked
+        self._values: dict[int, ir.Value] = {}
+
+    def body(self, body: Body, arguments: Sequence[ir.Value]) -> list[ir.Value]:
+        """Builds at the current insertion point, and gives the values to return."""
+        b, values = self._b, self._values
+        values.update(zip([copy.number for copy in body.arguments], arguments))
+        for step in body.steps:
+            if isinstance(step, MoveStep):
+                b.loc = self._location(step, step.reason.node)
+                values[step.target.number] = self._move(step, values[step.source.number])
+                continue
+            b.loc = self._location(step, step.node)
+            if isinstance(step, RingStep):
+                values[step.result.number] = emit_ring(b, self._wording, step, values)
+                continue
+            operands = [values[copy.number] for copy in step.operands]
+            if isinstance(step, ComputeStep):
+                results = self._compute(step, operands)
+            elif isinstance(step, RegionStep):
+                results = self._regions(step, operands)
+            else:
+                results = emit_whole(b, step, operands)
+            for copy, x in zip(step.results, results):
+                values[copy.number] = x
+        return [values[copy.number] for copy in body.results]
+
+    def _location(self, step: PlanStep, node: Node) -> ir.Location:
+        if self._marked is None:
+            return node.op.location
+        self._marked.append(step)
+        return ir.Location.name(f"{STEP_NAME}{len(self._marked) - 1}", node.op.location)
+
+    def _compute(self, step: ComputeStep, operands: list[ir.Value]) -> Sequence[ir.Value]:
+        _, value, sharding = step.results[0]
+        if len(operands) < len(step.node.operands):  # an empty tensor, which needs nothing to be made
+            return [self._b.fill(sharding.shard_shape(value.shape), value.tensor.element, 0)]
+        results = emit_op(Site(self._b, self._wording, step.node, step.choice, operands))
+        if (
+            self._marked is not None
+            and step.cost.collectives
+            and getattr(results[0].owner, "name", "") == step.node.name
+        ):
+            results[0].owner.location = self._b.loc  # a collective that the user wrote, and that was cloned
+        return results
+
+    def _move(self, step: MoveStep, source: ir.Value) -> ir.Value:
+        b, (route, thin, _, _) = self._b, step.move
+        x = b.resize(source, [1 if d in thin else n for d, n in enumerate(shape_of(source))]) if thin else source
+        x = emit_reshard(b, x, route, self._wording.reason(step))
+        if step.is_repeated:
+            _forbid_sharing(x, source)
+        if thin:
+            x = b.broadcast(x, step.target.sharding.shard_shape(step.target.value.shape), range(len(shape_of(x))))
+        return x
+
+    def _regions(self, step: RegionStep, operands: list[ir.Value]) -> list[ir.Value]:
+        b, node, loc = self._b, step.node, self._b.loc
+        types = [copy.value.tensor.shard(copy.sharding) for copy in step.results]
+        attributes = {name: node.op.attributes[name] for name in node.op.attributes if name not in node.annotations}
+        op = ir.Operation.create(node.name, types, operands, attributes, regions=len(step.bodies), loc=loc, ip=b.ip)
+        for region, body in zip(op.regions, step.bodies):
+            block = ir.Block.create_at_start(region, types[: len(body.arguments)], [loc] * len(body.arguments))
+            with b.at(ir.InsertionPoint(block)):
+                ir.Operation.create("stablehlo.return", [], self.body(body, block.arguments), loc=loc, ip=b.ip)
+        return list(op.results)
+
+
+def _forbid_sharing(x: ir.Value, source: ir.Value) -> None:
+    """Marks the collectives that made `x`, so that the optimiser does not merge them with their first run."""
+    while x != source and not isinstance(x.owner, ir.Block) and len(x.owner.operands):
+        op = x.owner.operation
+        if op.name.startswith("dtensor."):
+            op.attributes["no_share"] = ir.UnitAttr.get()
+        x = op.operands[0]

@@ -1,0 +1,181 @@
+"""A plan: all that was decided for one function, as data.
+
+It is a program of its own. Its variables are *copies*, each a value of the graph in one sharding, and its steps make
+copies from earlier ones. Materialising follows it step by step, so its cost is the per-device program's.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple, TypeAlias
+
+from dtensor_dialect.axes import Axes
+from dtensor_dialect.sharding import Sharding
+
+from ..planners.cost import Cost
+from ..planners.reshard import PricedRoute
+from .graph import Graph, Node, Value
+from .rules.rule import Choice
+
+
+class Copy(NamedTuple):
+    """A value in one sharding. `number` is unique in its plan."""
+
+    number: int
+    value: Value
+    sharding: Sharding
+
+
+class Move(NamedTuple):
+    """The way from one sharding to another. Along the `thin` dimensions only one element takes it."""
+
+    route: PricedRoute
+    thin: tuple[int, ...]
+    cost: Cost
+    price: float
+
+
+class Why(enum.Enum):
+    FINISH = enum.auto()
+    """The op left a pending reduction."""
+    UNREDUCED = enum.auto()
+    """The user declared the value unreduced, and the op needs it reduced."""
+    OPERAND = enum.auto()
+    """The op runs on another sharding than its operand has."""
+    ANNOTATION = enum.auto()
+    RESULT = enum.auto()
+    """The function must return the value in another sharding."""
+    REBUILD = enum.auto()
+    """The op was computed again, and could not give the needed sharding at once."""
+
+
+class Reason(NamedTuple):
+    """`node` is the op that `why` speaks of, and `user` the one that needs the new copy."""
+
+    why: Why
+    node: Node
+    user: Node
+
+
+class ComputeStep(NamedTuple):
+    """An op that has rules. `cost` includes its halo exchanges."""
+
+    node: Node
+    choice: Choice
+    operands: tuple[Copy, ...]
+    results: tuple[Copy, ...]
+    cost: Cost
+
+
+class MoveStep(NamedTuple):
+    """A reshard. One that `is_repeated` makes a copy again that was dropped to save memory."""
+
+    source: Copy
+    target: Copy
+    move: Move
+    reason: Reason
+    is_repeated: bool
+
+    @property
+    def cost(self) -> Cost:
+        return self.move.cost
+
+
+class WholeStep(NamedTuple):
+    """An op that has no rules and no regions: a barrier, a feed, a token, or one that runs on whole tensors."""
+
+    node: Node
+    operands: tuple[Copy, ...]
+    results: tuple[Copy, ...]
+    cost: Cost = Cost()
+
+
+class RegionStep(NamedTuple):
+    """A loop or a conditional."""
+
+    node: Node
+    operands: tuple[Copy, ...]
+    results: tuple[Copy, ...]
+    bodies: tuple[Body, ...]
+
+    @property
+    def runs(self) -> tuple[int, ...]:
+        """How often each body counts: a loop's for each trip, or once if those are unknown, and the dearest branch."""
+        if self.node.name == "stablehlo.while":
+            return (1, 1) if self.node.trips is None else (self.node.trips + 1, self.node.trips)
+        costs = [body.cost for body in self.bodies]
+        return tuple(int(index == costs.index(max(costs))) for index in range(len(costs)))
+
+    @property
+    def cost(self) -> Cost:
+        total = Cost()
+        for body, runs in zip(self.bodies, self.runs):
+            total = total.plus(body.cost, runs)
+        return total
+
+
+class CutStep(NamedTuple):
+    """Inside a ring: the block of a copy that the current trip works on."""
+
+    source: Copy
+    target: Copy
+
+
+class Ring(NamedTuple):
+    """Blocks of one tensor travel along `axes`. In `sharding` each device has its own."""
+
+    axes: Axes
+    sharding: Sharding
+    block_axes: Axes
+    """A made-up axis whose coordinate is the current block's index, so that rules treat a block as they do a shard."""
+    is_unrolled: bool
+    is_bidirectional: bool
+
+
+class RingStep(NamedTuple):
+    """A windowed einsum: a loop of permutes and partial products, in place of a gather or a reduce-scatter.
+
+    `block` computes one block of the result. If an operand travels, it starts as `travelling`, and `block` reads it as
+    `arrived`. Otherwise the result travels.
+    """
+
+    node: Node
+    choice: Choice
+    ring: Ring
+    travelling: Copy | None
+    arrived: Copy | None
+    block: tuple[CutStep | ComputeStep, ...]
+    result: Copy
+    cost: Cost
+
+
+PlanStep: TypeAlias = ComputeStep | MoveStep | WholeStep | RegionStep | RingStep
+
+
+class Body(NamedTuple):
+    """A function or a region. `cost` is that of one run."""
+
+    arguments: tuple[Copy, ...]
+    steps: tuple[PlanStep, ...]
+    results: tuple[Copy, ...]
+
+    @property
+    def cost(self) -> Cost:
+        return Cost(*map(sum, zip(Cost(), *[step.cost for step in self.steps])))
+
+    def walk(self, runs: int = 1) -> Iterator[tuple[PlanStep, int]]:
+        """All steps in order, each before those in its regions, with how often it counts."""
+        for step in self.steps:
+            yield step, runs
+            if isinstance(step, RegionStep):
+                for body, times in zip(step.bodies, step.runs):
+                    yield from body.walk(runs * times)
+
+
+class Plan(NamedTuple):
+    """`homes` has the sharding in which each value's users find it. Rebuilt values have none."""
+
+    graph: Graph
+    body: Body
+    homes: Mapping[Value, Sharding]

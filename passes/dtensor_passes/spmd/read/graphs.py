@@ -1,0 +1,66 @@
+"""Reads each entry function of a module into a graph, for the partitioner and for auto-sharding alike."""
+
+from __future__ import annotations
+
+from dtensor_dialect._jaxlib import ir
+from dtensor_dialect.errors import Error
+
+from ...analysis.trips import trip_count
+from ..graph import Graph, Node, Region, prune
+from ..rules import RuleBook
+from ..rules.rewrite import rewrite_after_propagation
+from ..rules.sort import cut_sorts
+from .pins import read_pins
+from .prepare import Prepared
+from .propagate import close_boundary, propagate, spread_manual_axes
+from .reader import Reader
+from .uniform import find_uniform_dims
+
+_DONATED = ("tf.aliasing_output", "jax.buffer_donor")
+
+
+def read_graphs(prepared: Prepared, rules: RuleBook) -> list[Graph]:
+    reader = Reader(prepared, rules)
+    return [make_graph(prepared, rules, function, reader.function(function)) for function in entry_functions(prepared)]
+
+
+def entry_functions(prepared: Prepared) -> list[ir.Operation]:
+    found = [view.operation for view in prepared.module.regions[0].blocks[0] if is_entry(view.operation)]
+    if not found:
+        raise Error("there is no public function to partition; expected @main", prepared.module.location)
+    return found
+
+
+def is_entry(op: ir.Operation) -> bool:
+    """Whether the op is a function that is called from outside."""
+    if op.name != "func.func":
+        return False
+    visibility = op.attributes.get("sym_visibility")
+    return (visibility is None or visibility.value == "public") and len(op.regions[0].blocks) > 0
+
+
+def make_graph(prepared: Prepared, rules: RuleBook, function: ir.Operation, body: Region) -> Graph:
+    """Propagates the annotations of a body that was just read, simplifies it, and adds what analyses find."""
+    names, caller = prepared.annotations, Node("function", function, [])
+    cut_sorts(body, rules)
+    if not prepared.by_shardy:
+        spread_manual_axes(body, names.devices)
+    if prepared.is_propagated:  # Shardy sometimes gives a loop's values shardings without carrying them into its body.
+        propagate(Region([], [node for node in body.nodes if node.regions], []))
+    else:
+        propagate(body)
+    if not prepared.by_shardy:
+        close_boundary(body, names)
+    rewrite_after_propagation(body, rules)
+    prune(body, caller)
+    nodes = list(body.walk())
+    find_uniform_dims(nodes)
+    read_pins(prepared, nodes)
+    for node in nodes:
+        if node.name == "stablehlo.while":
+            node.trips = trip_count(node.op)
+    marks = zip(body.arguments, function.attributes.get("arg_attrs") or ())
+    donated = frozenset(value for value, attributes in marks if any(name in attributes for name in _DONATED))
+    return Graph(
+        function.attributes["sym_name"].value, caller, body, names, prepared.by_shardy, donated, prepared.module
+    )

@@ -1,0 +1,43 @@
+"""Objects to the ops that have no rule, and so are replicated although the annotations split their values."""
+
+from __future__ import annotations
+
+from dtensor_dialect.errors import op_error, warn
+from dtensor_dialect.sharding import Sharding
+
+from ...planners.cost import BYTES
+from ...planners.reshard import plan_reshard
+from ..graph import Graph, Node, Value
+
+_NEED_NO_RULE = {
+    f"stablehlo.{name}" for name in ("optimization_barrier", "infeed", "outfeed", "create_token", "after_all")
+}
+
+
+def check_unruled(graph: Graph, strict: bool) -> None:
+    for node in graph.body.walk():
+        if not node.rules and not node.regions and node.owner is None and node.name not in _NEED_NO_RULE:
+            _object(node, strict)
+
+
+def _object(node: Node, strict: bool) -> None:
+    moved = round(sum(_gathered_bytes(value) for value in node.operands if not value.depth))
+    if not moved and not any(value.sharding.tiled for value in node.results):
+        return
+    attributes = node.op.attributes
+    target = f"@{attributes['call_target_name'].value} " if "call_target_name" in attributes else ""
+    cost = f"each device receives {moved} bytes and computes the whole result"
+    has_effects = getattr(attributes.get("has_side_effect"), "value", False)
+    if moved and (has_effects or target == "@CustomSPMDPartitioning "):
+        advice = "put it on one device, or inside shard_map"
+        raise op_error(node.op, f"{target}has sharded operands and cannot be replicated; {advice}")
+    if strict:
+        raise op_error(node.op, f"{target}has no sharding rule, and strict=true forbids replicating it ({cost})")
+    warn(node.op.location, f"'{node.op.name}' op {target}has no sharding rule and is replicated: {cost}")
+
+
+def _gathered_bytes(value: Value) -> float:
+    if not value.sharding.tiled:
+        return 0
+    whole = Sharding.replicated(value.sharding.devices, len(value.shape), value.sharding.manual)
+    return BYTES.cost(plan_reshard(value.shape, value.sharding, whole, value.tensor.itemsize).transfers).received
