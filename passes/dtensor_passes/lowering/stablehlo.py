@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -35,7 +34,7 @@ _REDUCERS = {
     "Max": "maximum",
     "Any": "maximum",
 }
-_ELEMENT = re.compile(r"i1|u?i(2|4|8|16|32|64)|b?f\d+\w*|complex<f(32|64)>")
+_WIDTHS = (2, 4, 8, 16, 32, 64)  # of integers
 _IEEE_FLOATS = (ir.F16Type, ir.BF16Type, ir.F32Type, ir.F64Type)
 _DEVICE_TO_DEVICE = 1  # a type of channel
 _WITH_CHANNELS = "all_reduce all_gather reduce_scatter all_to_all collective_permute collective_broadcast send recv"
@@ -103,7 +102,7 @@ class StableHloTarget(Target):
             if (last := max(collective.mesh.ids)) >= self._partitions:
                 raise ValueError(f"has a mesh with device {last}, but mhlo.num_partitions is {self._partitions}")
             self._builders[key] = HloOps(collective.mesh, op.block, op.location)
-        if collective.kind != "device_id" and not _ELEMENT.fullmatch(str(element := op.operands[0].type.element_type)):
+        if collective.kind != "device_id" and not _can_move(element := op.operands[0].type.element_type):
             raise ValueError(f"has elements of type {element}, which target=stablehlo cannot move")
         self.ops = self._builders[key]
         self.ops.ip, self.ops.loc = ir.InsertionPoint(op), op.location
@@ -172,7 +171,7 @@ class StableHloTarget(Target):
         if not all(x.type.has_rank for x in operands):
             raise ValueError("needs ranked operands for target=stablehlo")
         types = [ir.RankedTensorType.get(collective.result_shape(x.type.shape), element) for x in operands]
-        regions, loc = int(collective.reduce_op is not None), self.ops.loc
+        regions, loc = 1 if collective.reduce_op else 0, self.ops.loc
         op = ir.Operation.create(f"stablehlo.{kind}", types, operands, attributes, None, regions, loc, self.ops.ip)
         if collective.reduce_op:
             scalar = ir.RankedTensorType.get([], element)
@@ -215,6 +214,15 @@ class StableHloTarget(Target):
             return self._filled(x, x.type.element_type, 0)
         pairs = np.array(collective.mesh.ids)[np.array(collective.position_pairs())]
         return self._kernel(collective, [x], source_target_pairs=table_attr(pairs))[0]
+
+
+def _can_move(element: ir.Type) -> bool:
+    """Whether StableHLO's collectives take elements of this type."""
+    if isinstance(element, ir.ComplexType):
+        return isinstance(element.element_type, ir.F32Type | ir.F64Type)
+    if isinstance(element, ir.IntegerType):
+        return element.is_signless if element.width == 1 else element.width in _WIDTHS and not element.is_signed
+    return isinstance(element, ir.FloatType) and element.width <= 64 and not isinstance(element, ir.FloatTF32Type)
 
 
 def _is_joined(x: ir.Value) -> bool:

@@ -58,6 +58,8 @@ def _respelled(op: ir.Operation, mesh: Mesh, devices_are: str) -> list[ir.Value]
         zero = {"value": ir.Attribute.parse("dense<0> : tensor<ui32>")}
         return [ir.Operation.create("stablehlo.constant", op.results.types, [], zero).result]
 
+    # StableHLO's rule: without a channel the table lists replicas. With one it lists partitions for these two kinds,
+    # and for the others replicas with all their partitions, or with `use_global_device_ids` single devices.
     has_channel = channel_of(op) > 0
     by_partition = has_channel and kind in ("all_to_all", "collective_permute")
     names_devices = "use_global_device_ids" in attributes or by_partition == (devices_are == "partition")
