@@ -45,12 +45,14 @@ def run(
     from dtensor_lower.runtime.isolation import call_isolated
 
     given = None if inputs is None else dict(inputs.items() if isinstance(inputs, Mapping) else enumerate(inputs))
-    program = Program.of(module, engine, range(devices) if devices else sorted(given or ()), exactly=bool(devices))
-    return call_isolated(Program.execute, program, program.inputs(given, seed), timeout=timeout)
+    program = LoweredProgram.of(
+        module, engine, range(devices) if devices else sorted(given or ()), exactly=bool(devices)
+    )
+    return call_isolated(LoweredProgram.execute, program, program.inputs(given, seed), timeout=timeout)
 
 
 @dataclass(frozen=True)
-class Program:
+class LoweredProgram:
     """A module that is lowered for an engine, and the devices that run it."""
 
     bytecode: bytes
@@ -65,7 +67,7 @@ class Program:
         devices: Sequence[int] = (),
         exactly: bool = False,
         device_type: str | None = None,
-    ) -> Program:
+    ) -> LoweredProgram:
         """`devices` are the ids for a module that names none, or with `exactly` for any. They are CPUs by default."""
         filename = getattr(module.context, "source_name", "<input>")
         module = copy_of(module)
@@ -85,7 +87,7 @@ class Program:
             raise Error(f"the module runs on {len(ids)} devices, not {len(devices)}", filename)
         if ids[0] < 0 or ids[-1] >= MAX_RUN_DEVICES:
             raise Error(f"can run on devices 0 to {MAX_RUN_DEVICES - 1} only", filename)
-        return Program(bytecode_of(module), filename, engine, tuple(ids))
+        return LoweredProgram(bytecode_of(module), filename, engine, tuple(ids))
 
     def load(self) -> tuple[ir.Module, ir.Operation, bool]:
         """The module, its main function, and whether that takes the device id."""

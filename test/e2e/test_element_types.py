@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import dtensor_lower
-from dtensor_lower._run import Program
+from dtensor_lower._run import LoweredProgram
 
 
 def program(element, attributes, kind="all_reduce", size=6):
@@ -15,7 +15,7 @@ def program(element, attributes, kind="all_reduce", size=6):
 
 
 def run(text, rows):
-    lowered = Program.of(dtensor_lower.parse(text), "xla")
+    lowered = LoweredProgram.of(dtensor_lower.parse(text), "xla")
     results = lowered.execute(lowered.inputs({device: [np.array(row)] for device, row in enumerate(rows)}))
     return [results[device][0].astype(np.float64) for device in (0, 1)]
 

@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 import dtensor_lower.jax
-from dtensor_lower._run import Program
+from dtensor_lower._run import LoweredProgram
 from partitioning import array, collectives, exported, hlo, on, partitioned
 
 ROWS = ("x", "y")
@@ -57,7 +57,7 @@ def test_a_reshard_that_masks_by_a_sum_keeps_any_type(element):
     assert collectives(text) == ["all_reduce"]
     x = np.float32([1, -0.0, 1e-40] if element == "f32" else [1, 4, 0.5])
     x = x.astype(getattr(jnp, element.replace("f8", "float8_"), np.float32))
-    program = Program.of(dtensor_lower.parse(partitioned(text)), "xla")
+    program = LoweredProgram.of(dtensor_lower.parse(partitioned(text)), "xla")
     results = program.execute(program.inputs({device: [x[device % 3, None]] for device in range(8)}))
     assert results[5][0].tobytes() == x.tobytes()
 

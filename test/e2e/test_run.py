@@ -10,7 +10,7 @@ import pytest
 
 import dtensor_lower
 from dtensor_lower import Error, PassManager, parse
-from dtensor_lower._run import Program
+from dtensor_lower._run import LoweredProgram
 from dtensor_lower.cli.run import main
 from dtensor_lower.runtime.isolation import call_isolated
 
@@ -18,7 +18,7 @@ EXAMPLES = Path(__file__).parents[2] / "docs/examples"
 
 
 def run_here(text, inputs=None, engine=None, seed=0):
-    program = Program.of(parse(text), engine)
+    program = LoweredProgram.of(parse(text), engine)
     return program.execute(program.inputs(inputs, seed))
 
 
@@ -47,8 +47,8 @@ def test_a_lowered_module_runs_as_it_is():
     module = parse((EXAMPLES / "collectives.mlir").read_text())
     PassManager.parse("lower-collectives{target=tf}").run(module)
     with pytest.raises(Error, match="does not say how many devices"):
-        Program.of(module, None)
-    program = Program.of(module, None, range(4))
+        LoweredProgram.of(module, None)
+    program = LoweredProgram.of(module, None, range(4))
     results = program.execute(program.inputs({device: [np.full((1, 4), device)] for device in range(4)}))
     assert results[3][0].tolist() == [[2, 2], [4, 4]]
 

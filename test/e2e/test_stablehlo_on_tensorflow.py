@@ -8,7 +8,7 @@ from jax import P
 
 from dtensor_dialect.walk import all_ops
 from dtensor_lower import Error, PassManager, parse
-from dtensor_lower._run import Program
+from dtensor_lower._run import LoweredProgram
 
 MESH = jax.sharding.Mesh(np.array(jax.devices()[:4]).reshape(2, 2), ("x", "y"))
 RNG = np.random.default_rng(0)
@@ -19,7 +19,7 @@ def placed(shape, *spec):
 
 
 def run(module, engine, inputs):
-    program = Program.of(module, engine, None)
+    program = LoweredProgram.of(module, engine, None)
     return program.execute(program.inputs(inputs))
 
 

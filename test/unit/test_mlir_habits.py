@@ -13,6 +13,7 @@ from dtensor_lower import Error, PassManager, parse
 from dtensor_lower.cli.opt import main
 
 ROOT = Path(__file__).parents[2]
+DUMP = (ROOT / "docs/examples/matmul_dump.mlir").read_text()
 GOOD = """
 func.func @main(%a: tensor<3xf32>) -> tensor<3xf32> {
   %0 = stablehlo.constant dense<[1.0, 2.0, 3.0]> : tensor<3xf32>
@@ -107,6 +108,8 @@ def test_large_constants_are_elided_from_the_output_and_the_dumps(opt):
         (GOOD, "--mlir-elide-elementsattrs-if-larger=-1", "expected a number of elements"),
         (GOOD, "--spmd-partition=topology=my files/net.json", 'needs quotes of its own: topology="…"'),
         (GOOD, "--spmd-partition=topology=my files", 'needs quotes of its own: topology="…"'),
+        (DUMP, "--spmd-partition", "partitioned already: use --lower-collectives"),
+        (DUMP, "--auto-shard=mesh=x:2", "partitioned already: use --lower-collectives"),
         ("func.func @f() { tf_executor.graph { tf_executor.fetch } return }", "--cse", "tf-executor-to-functional"),
     ],
 )

@@ -25,12 +25,12 @@ _REACH = 8  # ops taken along for each member
 
 
 @dataclass(frozen=True)
-class _Place:
+class _InBlock:
     """Orders the ops of a block."""
 
     op: ir.Operation
 
-    def __lt__(self, other: _Place) -> bool:
+    def __lt__(self, other: _InBlock) -> bool:
         return self.op != other.op and self.op.is_before_in_block(other.op)
 
 
@@ -44,7 +44,7 @@ class Batch:
         self._reach = _REACH if max_bytes < math.inf else math.inf
         self._dependent = {site.key}
         self._unexplored = [site.op]
-        self._users: list[_Place] = []  # a heap of the dependent ops that have not been passed
+        self._users: list[_InBlock] = []  # a heap of the dependent ops that have not been passed
         self._trailing: list[ir.Operation] = []  # those that have, in order
         self._trailing_bytes, self._weighed = 0.0, 0  # the bytes of the operands of so many trailing ops
 
@@ -54,7 +54,7 @@ class Batch:
         source = operand.owner.operation if isinstance(operand, ir.OpResult) else None
         if size_of(site) > self._room or (source is not None and identity(source) in self._dependent):
             return False
-        if source is not None and source.block == self._block and not _Place(source) < _Place(self.anchor):
+        if source is not None and source.block == self._block and not _InBlock(source) < _InBlock(self.anchor):
             if not self._pass_users_before(op) or site.key in self._dependent or not self._can_carry_trailing():
                 return False
             self.anchor = op
@@ -68,7 +68,7 @@ class Batch:
         while True:
             while self._unexplored:
                 self._note_users(self._unexplored.pop())
-            if not self._users or not self._users[0] < _Place(limit):
+            if not self._users or not self._users[0] < _InBlock(limit):
                 return True
             op = self._users[0].op
             if len(self._trailing) >= self._reach * len(self.members) or not _only_computes(op):
@@ -90,10 +90,10 @@ class Batch:
                     user = user.parent
                 if block == self._block and identity(user) not in self._dependent:
                     self._dependent.add(identity(user))
-                    heapq.heappush(self._users, _Place(user))
+                    heapq.heappush(self._users, _InBlock(user))
 
     def settle(self) -> None:
-        behind = [op for op in self._trailing if _Place(op) < _Place(self.anchor)]
+        behind = [op for op in self._trailing if _InBlock(op) < _InBlock(self.anchor)]
         for op in reversed(behind):
             op.move_after(self.anchor)
 
@@ -112,7 +112,7 @@ def size_of(site: CollectiveSite) -> float:
 
 def batches(sites: Sequence[CollectiveSite], max_bytes: float, max_count: int | None = None) -> Iterator[Batch]:
     """Batches of two or more of `sites`, which lie in one block. Replace each one before asking for the next."""
-    queue = deque(sorted(sites, key=lambda site: _Place(site.op)))
+    queue = deque(sorted(sites, key=lambda site: _InBlock(site.op)))
     while len(queue) > 1:
         batch, passed_over, misses = Batch(queue.popleft(), max_bytes), [], 0
         while queue and misses < _PATIENCE and len(batch.members) != max_count:
@@ -124,5 +124,5 @@ def batches(sites: Sequence[CollectiveSite], max_bytes: float, max_count: int | 
         if len(batch.members) > 1:
             batch.settle()
             yield batch
-            passed_over.sort(key=lambda site: _Place(site.op))
+            passed_over.sort(key=lambda site: _InBlock(site.op))
         queue.extendleft(reversed(passed_over))

@@ -17,7 +17,7 @@ import numpy as np
 
 from dtensor_dialect.errors import Error
 from dtensor_lower._parse import parse
-from dtensor_lower._run import Arrays, Program
+from dtensor_lower._run import Arrays, LoweredProgram
 from dtensor_lower.cli.command import Flags, read_input, run_command, write_output
 from dtensor_lower.runtime.isolation import call_isolated
 from dtensor_passes.options import parse_byte_size, with_options
@@ -95,9 +95,9 @@ def _main(arguments: list[str]) -> int:
 
     stacked = [np.atleast_1d(array) for array in _load(flags.inputs)] if flags.inputs else None
     devices = range(flags.devices or (len(stacked[0]) if stacked else 0))
-    program = Program.of(parse(*read_input(flags.input)), flags.engine, devices, exactly=bool(flags.devices))
+    program = LoweredProgram.of(parse(*read_input(flags.input)), flags.engine, devices, exactly=bool(flags.devices))
     inputs = program.inputs(None if stacked is None else _by_device(stacked, program.ids, flags.inputs), flags.seed)
-    results: Arrays = call_isolated(Program.execute, program, inputs, timeout=flags.timeout)
+    results: Arrays = call_isolated(LoweredProgram.execute, program, inputs, timeout=flags.timeout)
 
     if flags.output:
         file = io.BytesIO()

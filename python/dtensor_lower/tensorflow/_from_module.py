@@ -8,7 +8,7 @@ from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.errors import Error
 from dtensor_dialect.mesh import Mesh
 from dtensor_lower._parse import copy_of
-from dtensor_lower._run import Program
+from dtensor_lower._run import LoweredProgram
 from dtensor_lower.runtime.tensorflow import tf
 from dtensor_lower.tensorflow._program import MeshProgram, mesh_function
 from dtensor_lower.tensorflow._shards import devices_of, is_dtensor
@@ -23,10 +23,10 @@ def from_module(module: ir.Module | str | bytes, mesh: Mesh | None = None) -> An
     """
     module = module if isinstance(module, ir.Module) else copy_of(module)
     if mesh is None:
-        program = Program.of(module, "tf")
+        program = LoweredProgram.of(module, "tf")
         mesh = Mesh.of({"all": len(program.ids)}, program.ids)
     else:
-        program = Program.of(module, "tf", sorted(mesh.ids), exactly=True, device_type=mesh.device_type)
+        program = LoweredProgram.of(module, "tf", sorted(mesh.ids), exactly=True, device_type=mesh.device_type)
     on_mesh = MeshProgram(program, [device for _, device in sorted(zip(mesh.ids, devices_of(mesh)))])
     specs = [argument.whole for argument in on_mesh.arguments]
 

@@ -10,7 +10,7 @@ import numpy as np
 from dtensor_dialect.errors import Error
 from dtensor_dialect.mesh import Mesh
 from dtensor_lower._pass_manager import PassManager
-from dtensor_lower._run import Program
+from dtensor_lower._run import LoweredProgram
 from dtensor_lower.runtime.tensorflow import context, tf
 from dtensor_lower.tensorflow._compiler_ir import compiler_ir, spec_of_input
 from dtensor_lower.tensorflow._layouts import DimAxes, annotate, leaf_axes
@@ -125,7 +125,7 @@ class _Partitioned:
         results = [axes for leaf, axes in leaves if leaf is not None] + [layouts[index] for index in written]
         annotate(module, self._mesh, [layouts[index] for index in taken], results)
         self._passes.run(module)
-        return _Compiled(MeshProgram(Program.of(module, "tf"), self._devices), taken, written)
+        return _Compiled(MeshProgram(LoweredProgram.of(module, "tf"), self._devices), taken, written)
 
 
 def _with_tensors(values: Any) -> Any:

@@ -17,7 +17,7 @@ from dtensor_dialect.layout_sharding import from_layout
 from dtensor_dialect.mesh import Mesh
 from dtensor_dialect.sharding import Sharding
 from dtensor_dialect.tf_spelling import result_layout
-from dtensor_lower._run import Program
+from dtensor_lower._run import LoweredProgram
 from dtensor_lower.runtime.arrays import dtype_of, value_type
 from dtensor_lower.runtime.tensorflow import build_on, is_variable, tf
 from dtensor_lower.tensorflow._shards import Distribution, assemble, is_dtensor, nearest_layout, split, to_dtensor
@@ -47,7 +47,7 @@ _KEY_RANGES = _KeyRanges()
 class MeshProgram:
     """Runs a program on all its devices at once. `devices` names them, in the order of the program's ids."""
 
-    def __init__(self, program: Program, devices: Sequence[str]) -> None:
+    def __init__(self, program: LoweredProgram, devices: Sequence[str]) -> None:
         self._module, self._main, self._takes_id = program.load()
         self._ids, self._devices = program.ids, devices
         block, attributes = self._main.regions[0].blocks[0], self._main.attributes
