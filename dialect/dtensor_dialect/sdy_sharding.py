@@ -8,25 +8,20 @@ from __future__ import annotations
 import functools
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from . import axes as ax
+from ._jaxlib import ir, make_context, sdy
 from .axes import Axes, Axis
 from .mesh import Mesh
-from .quoting import STRING, excerpt, quote, unquote
+from .quoting import excerpt, quote
 from .sharding import Sharding
 
-_BRACES = rf'\{{((?:{STRING}|[^"{{}}])*+)\}}'
-_MESH = rf'<\s*\[(?P<axes>(?:{STRING}|[^"<\]])*+)\]\s*(?:,\s*device_ids\s*=\s*\[(?P<ids>[\d\s,]*)\]\s*)?>'
-_SHARDING = re.compile(
-    rf"<\s*+(?:@(?P<symbol>{STRING}|[\w.$-]+)|mesh\s*+(?P<mesh>{_MESH}))\s*+,"
-    rf'\s*+\[(?P<dims>(?:{STRING}|[^"<\]])*+)\](?P<rest>(?:{STRING}|[^"<>])*+)>'
-)
-_AXIS = re.compile(rf"({STRING})\s*+(?::\s*+\(\s*+(\d{{1,9}})\s*+\)\s*+(\d{{1,9}}))?\s*+(?:,|$)")
-_UNREDUCED = re.compile(rf"(replicated|unreduced)\s*+=\s*+(\w*+)\s*+{_BRACES}")
+_REDUCTIONS = ("Add", "Max", "Min")
+"""In the order of Shardy's enumeration."""
 
 
 @dataclass(frozen=True)
@@ -37,14 +32,16 @@ class SdyMesh:
     owner: int | None = None
 
     @staticmethod
-    def parse(text: str) -> SdyMesh:
-        if not (match := re.search(_MESH, text)):
-            raise ValueError(f'cannot read mesh {excerpt(text)}; expected a form such as <["x"=2, "y"=4]>')
-        sizes = {unquote(name): int(size) for name, size in re.findall(rf"({STRING})\s*=\s*(\d+)", match["axes"])}
-        ids = [int(number) for number in re.findall(r"\d+", match["ids"] or "")]
+    def of(attr: ir.Attribute) -> SdyMesh:
+        mesh = sdy.MeshAttr(attr)
+        sizes, ids = {axis.name: axis.size for axis in map(sdy.MeshAxisAttr, mesh.axes)}, list(mesh.device_ids)
         if not sizes:
             return SdyMesh(Mesh.of({}), ids[0] if ids else None)
         return SdyMesh(Mesh.of(sizes, ids or None))
+
+    @staticmethod
+    def parse(text: str) -> SdyMesh:
+        return SdyMesh.of(_parsed("mesh", text, '<["x"=2, "y"=4]>'))
 
     @functools.cached_property
     def _positions(self) -> ax.Table | None:
@@ -57,7 +54,7 @@ class SdyMesh:
         """The mesh axis `name`, or its sub-axis `name:(before)size`."""
         whole = self.mesh.axis_size(name)
         size = whole if size is None else size
-        if not before * size or whole % (before * size):
+        if min(before, size) < 1 or whole % (before * size):
             raise ValueError(f"sub-axis {quote(name)}:({before}){size} does not divide its axis of size {whole}")
         stride = math.prod(self.mesh.sizes[self.mesh.names.index(name) :]) // (before * size)
         if self._positions is None:
@@ -99,45 +96,72 @@ class SdySharding:
     """The dimensions that propagation may split further."""
 
 
-def split_per_value(text: str) -> list[str]:
-    """The shardings in an `sdy.sharding` or `sdy.sharding_per_value` attribute."""
-    return [match[0] for match in _SHARDING.finditer(text)]
+@functools.cache
+def _context() -> ir.Context:
+    return make_context()
 
 
-def axis_names(text: str) -> list[str]:
-    return [unquote(name) for name in re.findall(STRING, text)]
+def _parsed(kind: str, text: str, example: str) -> ir.Attribute:
+    """What is around the angle brackets is ignored, so that a piece of a line of IR can be given."""
+    inner = text.partition("<")[2].rpartition(">")[0]
+    if kind == "sharding" and "sharding_per_value<" in text:
+        inner = inner.partition("<")[2].rpartition(">")[0]
+    inner = re.sub(r",\s*+(?:replicated|unreduced)\s*+=\s*+\{\s*+\}", "", inner)  # Shardy refuses an empty set.
+    try:
+        return ir.Attribute.parse(f"#sdy.{kind}<{inner}>", _context())
+    except (ir.MLIRError, TypeError):  # The latter is for a string that is not Unicode text.
+        raise ValueError(f"cannot read {kind} {excerpt(text)}; expected a form such as {example}") from None
 
 
 def parse(text: str, meshes: Mapping[str, SdyMesh], devices: int | None = None) -> SdySharding:
+    return read(_parsed("sharding", text, '<@mesh, [{"x"}, {}]>'), meshes, devices)
+
+
+def per_value(attr: ir.Attribute) -> list[ir.Attribute]:
+    """The shardings in an `sdy.sharding` or `sdy.sharding_per_value` attribute."""
+    if sdy.TensorShardingPerValueAttr.isinstance(attr):
+        return list(sdy.TensorShardingPerValueAttr(attr).shardings)
+    return [attr]
+
+
+def read(attr: ir.Attribute, meshes: Mapping[str, SdyMesh], devices: int | None = None) -> SdySharding:
     """Reads one sharding. A single-device one has no dimensions, whatever the tensor's rank."""
-    if not (match := _SHARDING.search(text)):
-        raise ValueError(f'cannot read sharding {excerpt(text)}; expected a form such as <@mesh, [{{"x"}}, {{}}]>')
-    if match["symbol"] and unquote(match["symbol"]) not in meshes:
-        raise ValueError(f"sharding names the unknown mesh @{match['symbol']}")
-    mesh = meshes[unquote(match["symbol"])] if match["symbol"] else SdyMesh.parse(match["mesh"])
+    if not sdy.TensorShardingAttr.isinstance(attr):
+        raise ValueError(f"has {excerpt(str(attr))} in the place of a sharding")
+    written = sdy.TensorShardingAttr(attr)
+    mesh = _mesh_of(written.mesh_or_ref, meshes)
     devices = devices or mesh.mesh.size
     if mesh.mesh.size not in (1, devices):
         raise ValueError(f"mesh has {mesh.mesh.size} devices, but there are {devices} partitions")
     if mesh.owner is not None and mesh.owner >= devices:
         raise ValueError(f"mesh names device {mesh.owner}, but the devices are 0 to {devices - 1}")
-    dims = [dim.strip() for dim in re.findall(_BRACES, match["dims"])]
-    sharding = Sharding(devices, tuple(_axes(dim.removesuffix("?"), mesh.axes) for dim in dims))
-    for kind, reduction, listed in _UNREDUCED.findall(match["rest"]):
-        if kind == "unreduced":
-            sharding = sharding.with_partial(
-                _axes(listed, mesh.axes), {"max": "Max", "min": "Min"}.get(reduction, "Add")
-            )
+    dims = [sdy.DimensionShardingAttr(dim) for dim in written.dimension_shardings]
+    sharding = Sharding(devices, tuple(_axes(dim.axes, mesh) for dim in dims))
+    reduction = _REDUCTIONS[int(getattr(written, "reduction_op", None) or 0)]  # jaxlib 0.10 has only sums
+    sharding = sharding.with_partial(_axes(written.unreduced_axes, mesh), reduction)
     if not ax.independent(sharding.axes):
-        raise ValueError(f"sharding {excerpt(text)} uses an axis twice")
-    opened = frozenset(d for d, dim in enumerate(dims) if dim.endswith("?"))
+        raise ValueError(f"sharding {excerpt(str(attr))} uses an axis twice")
+    opened = frozenset(d for d, dim in enumerate(dims) if not dim.is_closed)
     return SdySharding(sharding._replace(owner=mesh.owner if devices > 1 else None), mesh, opened)
 
 
-def _axes(listed: str, resolve: Callable[..., Axes]) -> Axes:
-    if _AXIS.sub("", listed).strip():
-        raise ValueError(f'cannot read the axes {excerpt(listed)}; expected a form such as "x", "y":(1)2')
-    found = (resolve(unquote(name), *map(int, filter(None, sub))) for name, *sub in _AXIS.findall(listed))
-    return sum(found, ())
+def _mesh_of(attr: ir.Attribute, meshes: Mapping[str, SdyMesh]) -> SdyMesh:
+    if sdy.MeshAttr.isinstance(attr):
+        return SdyMesh.of(attr)
+    if (name := ir.FlatSymbolRefAttr(attr).value) not in meshes:
+        raise ValueError(f"sharding names the unknown mesh @{name}")
+    return meshes[name]
+
+
+def _axes(references: Iterable[ir.Attribute], mesh: SdyMesh) -> Axes:
+    found: Axes = ()
+    for reference in map(sdy.AxisRefAttr, references):
+        if reference.sub_axis_info is None:
+            found += mesh.axes(reference.name)
+        else:
+            part = sdy.SubAxisInfoAttr(reference.sub_axis_info)
+            found += mesh.axes(reference.name, part.pre_size, part.size)
+    return found
 
 
 def to_text(sharding: Sharding, mesh: SdyMesh, symbol: str = "mesh") -> str:

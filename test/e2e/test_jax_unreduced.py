@@ -114,6 +114,28 @@ def test_any_other_op_gets_the_sum():
     assert np.sum(on_devices(squared, [1] * 4, [2] * 4), 0).tolist() == [9] * 4
 
 
+@pytest.mark.parametrize(
+    ("body", "parts", "total"),
+    [
+        ("ROOT r = s32[1] divide(u, s32[1] constant({2}))", (2, -1), 0),
+        ("ROOT r = s32[1] convert(s8[1] convert(u))", (100, 100), -56),
+        ("ROOT r = s32[1] convert(f32[1] convert(u))", (2**31 - 1, 2**31 - 1), -2),
+    ],
+)
+def test_integer_parts_are_neither_divided_nor_widened(body, parts, total):
+    text = hlo(f"u = s32[1] parameter(0), sharding={{unreduced}} \n {body}, sharding={{unreduced}}")
+    results = dtensor_lower.run(dtensor_lower.parse(lowered(text, num_partitions=2)), [[np.int32([x])] for x in parts])
+    assert sum(result[0][0] for result in results.values()) == total
+
+
+def test_parts_over_another_device_order():
+    parts = "sharding={{devices=[1,2,2]{} last_tile_dims={{unreduced}}}}".format
+    assert_right(
+        hlo(f"""a = f32[2,7] parameter(0), {parts("3,1,0,2")}
+            ROOT r = f32[2,7] add(a, f32[2,7] parameter(1)), {parts("0,1,2,3")}""")
+    )
+
+
 def test_a_whole_term_joins_one_part():
     body = "%c = stablehlo.constant dense<5.0> : tensor<4xf32> \n %r = stablehlo.add %u, %c : tensor<4xf32>"
     text = module(body, result='[{}], unreduced={"x"}')
@@ -121,7 +143,7 @@ def test_a_whole_term_joins_one_part():
     assert_right(text)
 
 
-@pytest.mark.skipif(not hasattr(jax.sharding, "UnreducedKind") and jax.__version__ < "0.12", reason="needs jaxlib 0.12")
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="needs jaxlib 0.12")
 def test_a_maximum_keeps_its_kind():
     kind, larger = '[{}], unreduced=max{"x"}', "%r = stablehlo.maximum %u, %u : tensor<4xf32>"
     assert on_devices(module(larger, kind, kind), [1] * 4, [-2] * 4) == [[1] * 4, [-2] * 4]

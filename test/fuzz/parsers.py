@@ -67,7 +67,7 @@ def sdy(text):
     found = read(sdy_sharding.parse, text, {"mesh": SDY_MESH}, 12)
     printed = sdy_sharding.to_text(found.sharding, found.mesh)
     again = sdy_sharding.parse(printed, {"mesh": found.mesh}, 12).sharding
-    assert again == found.sharding._replace(reduction="Add")
+    assert again == found.sharding
 
 
 def rule(text):

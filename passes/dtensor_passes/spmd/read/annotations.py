@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from dtensor_dialect import axes as ax
 from dtensor_dialect import hlo_sharding, sdy_sharding
-from dtensor_dialect._jaxlib import ir
+from dtensor_dialect._jaxlib import ir, sdy
 from dtensor_dialect.axes import Axes
 from dtensor_dialect.errors import Error, op_error
 from dtensor_dialect.limits import MAX_DEVICES
@@ -48,7 +48,7 @@ class Annotations:
         op = module
         try:
             for op in meshes:
-                mesh = self.meshes[op.attributes["sym_name"].value] = SdyMesh.parse(str(op.attributes["mesh"]))
+                mesh = self.meshes[op.attributes["sym_name"].value] = SdyMesh.of(op.attributes["mesh"])
                 needs.append((mesh.mesh.size if mesh.owner is None else mesh.owner + 1, op))
             for text, op in texts.items():
                 needs += [(hlo_sharding.device_count(leaf)[0], op) for leaf in hlo_sharding.leaves(text)]
@@ -96,7 +96,7 @@ class Annotations:
         key = attr, ranks, manual
         found = self._cache.get(key)
         if found is None:
-            read = self._hlo(attr.value, ranks) if isinstance(attr, ir.StringAttr) else self._sdy(str(attr), ranks)
+            read = self._hlo(attr.value, ranks) if isinstance(attr, ir.StringAttr) else self._sdy(attr, ranks)
             found = self._cache[key] = [
                 a._replace(sharding=a.sharding._replace(manual=manual)) if a and manual else a for a in read
             ]
@@ -114,22 +114,24 @@ class Annotations:
         )
         return [sharding and Annotation(sharding) for sharding in shardings]
 
-    def _sdy(self, text: str, ranks: Sequence[int]) -> list[Annotation | None]:
+    def _sdy(self, attr: ir.Attribute, ranks: Sequence[int]) -> list[Annotation | None]:
         found: list[Annotation | None] = []
-        texts = sdy_sharding.split_per_value(text)
-        for one, rank in zip(texts * len(ranks) if len(texts) == 1 else texts, ranks):
-            read = sdy_sharding.parse(one, self.meshes, self.devices)
+        listed = sdy_sharding.per_value(attr)
+        for one, rank in zip(listed * len(ranks) if len(listed) == 1 else listed, ranks):
+            read = sdy_sharding.read(one, self.meshes, self.devices)
             dims = read.sharding.dims or ((),) * rank
             found.append(Annotation(read.sharding._replace(dims=dims), read.open_dims))
         return found
 
     def manual_axes(self, op: ir.Operation) -> Axes:
         """The manual axes of an `sdy.manual_computation`."""
-        texts = sdy_sharding.split_per_value(f"{op.attributes['in_shardings']}{op.attributes['out_shardings']}")
-        meshes = [sdy_sharding.parse(text, self.meshes, self.devices).mesh for text in texts] + self._named
-        mesh = next(mesh for mesh in meshes if mesh.mesh.names)
-        names = sdy_sharding.axis_names(str(op.attributes["manual_axes"]))
-        return sum((mesh.axes(name) for name in names), ())
+        listed = (
+            one for key in ("in_shardings", "out_shardings") for one in sdy_sharding.per_value(op.attributes[key])
+        )
+        meshes = (sdy_sharding.read(one, self.meshes, self.devices).mesh for one in listed)
+        mesh = next(mesh for mesh in itertools.chain(meshes, self._named) if mesh.mesh.names)
+        names = sdy.ManualAxesAttr(op.attributes["manual_axes"])
+        return sum((mesh.axes(names[i]) for i in range(len(names))), ())
 
     def for_boundary(self, shape: Sequence[int], sharding: Sharding) -> Sharding:
         """Drops what JAX refuses on a function's boundary: axes that do not divide their dimension, and sub-axes."""

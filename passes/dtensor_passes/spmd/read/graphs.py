@@ -12,8 +12,9 @@ from ..rules.rewrite import rewrite_after_propagation
 from ..rules.sort import cut_sorts
 from .pins import read_pins
 from .prepare import Prepared
-from .propagate import close_boundary, propagate, spread_manual_axes
+from .propagate import propagate, spread_manual_axes
 from .reader import Reader
+from .signature import close_boundary
 from .uniform import find_uniform_dims
 
 _DONATED = ("tf.aliasing_output", "jax.buffer_donor")

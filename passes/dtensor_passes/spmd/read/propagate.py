@@ -14,7 +14,6 @@ from ...planners.factors import Assignment
 from ..graph import COPY, Node, Region, Value
 from ..rules.elementwise import aligned
 from ..rules.rule import Rule
-from .annotations import Annotations
 from .borders import ENTER, LEAVE
 
 _PER_DEVICE = {f"stablehlo.{name}" for name in ("partition_id", "all_gather", "all_reduce", "all_to_all")}
@@ -99,13 +98,6 @@ def propagate(body: Region) -> None:
                 fresh = [i for i in dict.fromkeys(touching[value]) if ranks[i] <= stage and i not in queued]
                 queued.update(fresh)
                 queue.extend(fresh)
-
-
-def close_boundary(body: Region, annotations: Annotations) -> None:
-    """Fixes the shardings that propagation has found for the arguments and results that are annotated `{unknown}`."""
-    for value in body.arguments + body.results:
-        if value.open is None:
-            value.sharding, value.open = annotations.for_boundary(value.shape, value.sharding), frozenset()
 
 
 def _rank(edge: Edge) -> int:

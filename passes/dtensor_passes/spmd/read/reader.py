@@ -9,18 +9,20 @@ from typing import Any
 from dtensor_dialect import axes as ax
 from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.axes import Axes
-from dtensor_dialect.errors import Error, op_error
+from dtensor_dialect.errors import op_error
 from dtensor_dialect.limits import MAX_REGION_DEPTH
 from dtensor_dialect.sharding import Sharding
 
 from ..graph import COPY, Node, Region, Tensor, Value
 from ..rules import RuleBook, has_rule
 from ..rules.elementwise import aligned
+from ..rules.placement import PLACEMENTS
 from .annotations import HLO, SDY, WRITTEN, Annotation, unspecified_dims
 from .borders import ENTER, LEAVE, border
 from .combiners import read_combiners
 from .op_attributes import OpAttributes
 from .prepare import BROADCAST, Prepared, is_disguised_broadcast
+from .signature import Signature
 from .tensors import Tensors
 from .unreduced import keep_parts_apart
 from .unshard import is_constraint
@@ -72,58 +74,23 @@ class Reader:
     def function(self, function: ir.Operation) -> Region:
         """An entry function. Each result is a copy that has the sharding it must leave in."""
         self.nodes = []
-        block = self._body(function)
+        block, signature = self._body(function), Signature(function, self.annotations, self.by_shardy)
         try:
             arguments = [self._value(argument.type, None) for argument in block.arguments]
-            self._boundary(arguments, function, "arg_attrs")
+            signature.annotate_arguments(arguments)
             returned = self._block(block, dict(zip(block.arguments, arguments)))
             if len(flatten(returned)) != len(returned) or any(isinstance(tree, list) for tree in returned):
                 raise ValueError("returns a tuple; flatten it first")
             terminator = block.operations[len(block.operations) - 1].operation
             results = [self._copy(terminator, value) for value in returned]
-            self._boundary(results, function, "res_attrs")
+            signature.annotate_results(results)
         except ValueError as error:
             raise op_error(function, str(error)) from None
-        for value, result in zip(returned, results):
-            if self.by_shardy and not result.bound and result.sharding == self._tensor(result.tensor.type)[1]:
-                result.sharding = self.annotations.for_boundary(
-                    result.shape, value.sharding._replace(owner=None).with_partial(())
-                )
+        signature.inherit_results(returned, results)
         body = Region(arguments, self.nodes, results)
         if self.annotations.has_unreduced:
             keep_parts_apart(body, function, self.rules)
         return body
-
-    def _boundary(self, values: list[Value], function: ir.Operation, key: str) -> None:
-        for index, (value, attributes) in enumerate(zip(values, function.attributes.get(key) or [{}] * len(values))):
-            name = next((name for name in (WRITTEN, HLO, SDY) if name in attributes), None)
-            try:
-                found = name and value.tensor.element and self.annotations.read(attributes[name], _ranks([value]))[0]
-            except ValueError as error:
-                if key == "res_attrs":
-                    raise ValueError(f"result {index}: {error}") from None
-                place = ir.Location.fused([self._body(function).arguments[index].location, function.location])
-                raise Error(f"'func.func' op argument {index}: {error}", place) from None
-            if found and name == SDY:
-                value.sharding = self.annotations.for_boundary(value.shape, found.sharding.with_partial(()))
-            elif found and found.open_dims and SDY in attributes:
-                value.bind(self._closed(value, found, attributes[SDY]))
-            elif found:
-                value.bind(found.sharding)
-            is_unknown = name == HLO and not found and not self.by_shardy
-            value.open = None if is_unknown else frozenset()
-            if is_unknown:  # Propagation passes over what can be rebuilt, but a result needs one sharding.
-                value.depth = 0
-
-    def _closed(self, value: Value, written: Annotation, propagated: ir.Attribute) -> Sharding:
-        """A boundary's sharding, with the axes that propagation has added to its open dimensions."""
-        (found,) = self.annotations.read(propagated, _ranks([value]))
-        assert found
-        sharding = written.sharding
-        for d, axes in enumerate(self.annotations.for_boundary(value.shape, found.sharding).dims):
-            if d in written.open_dims and len(axes) > len(sharding.dims[d]):
-                sharding = sharding.with_dim(d, axes)
-        return sharding
 
     def _body(self, function: ir.Operation) -> ir.Block:
         if len(blocks := function.regions[0].blocks) != 1:
@@ -331,6 +298,8 @@ class Reader:
         target = op.attributes["call_target_name"].value
         if is_constraint(op):
             return self._constraint(op, operands, scope)
+        if target in PLACEMENTS and self.by_shardy and len(operands) == 1 == len(op.results):
+            return self._placement(op, operands[0])
         if target not in ("SPMDFullToShardShape", "SPMDShardToFullShape"):
             return self._plain(op, operands)
         if len(operands) != 1 or len(op.results) != 1 or HLO not in op.attributes:
@@ -347,6 +316,15 @@ class Reader:
             unreduced = annotation.sharding.partial if annotation else ()
             result = self._leave(op, operands[0], op.result.type, annotation, unreduced)
         result.open = unspecified_dims(op)
+        return [result]
+
+    def _placement(self, op: ir.Operation, value: Value) -> list[Tree]:
+        """No collective can read the host's memory, so a value goes there in the sharding that its users expect."""
+        (result,) = self._plain(op, [value])
+        result.bind(result.sharding)
+        node = self.nodes.pop()
+        node.operands = [self._copy(op, value, Annotation(result.sharding))]
+        self.nodes.append(node)
         return [result]
 
     def _manual_computation(self, op: ir.Operation, operands: list[Tree], scope: Scope) -> list[Tree]:

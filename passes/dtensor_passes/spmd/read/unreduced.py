@@ -20,9 +20,12 @@ from typing import NamedTuple
 from dtensor_dialect import axes as ax
 from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.axes import Axes
+from dtensor_dialect.sharding import Sharding
 
+from ...planners.dtypes import Dtype
 from ..graph import COPY, Node, Region, Value
 from ..rules import RuleBook
+from ..rules.placement import PLACEMENTS
 from .borders import ENTER, LEAVE, border
 
 
@@ -39,7 +42,7 @@ _COMBINERS = {
     "Min": _ops("minimum"),
 }
 _BILINEAR = _ops("multiply dot dot_general convolution")
-_PLACEMENTS = ("LayoutConstraint", "annotate_device_placement")
+_IDENTITY_CALLS = ("LayoutConstraint", *PLACEMENTS)
 
 
 def _linear_operands(node: Node, reduction: str) -> list[Sequence[int]]:
@@ -59,11 +62,22 @@ def _linear_operands(node: Node, reduction: str) -> list[Sequence[int]]:
         return [[0, 2]]
     if name in _BILINEAR and reduction == "Add":
         return [[0], [1]]
-    if name == "stablehlo.divide" and reduction == "Add":
+    if name == "stablehlo.divide" and reduction == "Add" and not node.results[0].tensor.dtype.is_integer:
         return [[0]]
-    if name == "stablehlo.custom_call" and node.attributes["call_target_name"] in _PLACEMENTS:
+    if name == "stablehlo.custom_call" and node.attributes["call_target_name"] in _IDENTITY_CALLS:
         return [[0]]
     return []
+
+
+def _converts_parts(old: Dtype, new: Dtype, reduction: str) -> bool:
+    """Whether converting each part converts the value, but for rounding. Integer parts may have wrapped around."""
+    if old == new:
+        return True
+    if reduction != "Add":
+        return new.kind == "float" and old.kind != "complex"
+    if old.is_integer:
+        return new.is_integer and new.bits <= old.bits
+    return {old.kind, new.kind} <= {"float", "complex"} and new.has_zero
 
 
 class Unreduced(NamedTuple):
@@ -180,7 +194,10 @@ class _Rewriter:
         if set(kind.axes) & set(result.sharding.manual if node.name == ENTER else ()):
             return None, ()  # The region takes the parts, or their sum, by its own border.
         linear = next((some for some in _linear_operands(node, kind.reduction) if set(held) <= set(some)), ())
-        return kind if linear else None, linear
+        types = (node.operands[i].tensor.dtype for i in linear)
+        if not linear or not all(_converts_parts(old, result.tensor.dtype, kind.reduction) for old in types):
+            return None, ()
+        return kind, linear
 
     def _start_from_tiles(self, constraint: Node) -> None:
         """Where a sharded value is declared unreduced, a device's part is its own tile with zeros around it.
@@ -192,7 +209,7 @@ class _Rewriter:
         if declared and placed and set(declared.axes) & set(source.sharding.tiled) and source not in self.parts:
             kept = (itertools.takewhile(lambda axis: axis not in declared.axes, axes) for axes in source.sharding.dims)
             spread = source.sharding._replace(dims=tuple(map(tuple, kept))).with_partial(*declared)
-            for sharding in (source.sharding, spread):
+            for sharding in (source.sharding, spread) if ax.independent(spread.axes) else ():
                 copy = Node(COPY, constraint.op, constraint.operands)
                 copy.attributes, copy.rules = constraint.attributes, constraint.rules
                 copy.results = [Value(source.tensor, sharding, copy)]
@@ -248,12 +265,19 @@ class _Rewriter:
 
 
 def _manual_form(value: Value, kind: Unreduced, node: Node | None) -> Value:
-    def without(axes: Axes) -> Axes:
-        return tuple(axis for axis in axes if ax.independent((*kind.axes, axis)))
-
+    """A value like this one that is manual along the unreduced axes, and keeps those of its others that fit them."""
     old = value.sharding
-    sharding = old._replace(dims=tuple(map(without, old.dims)), manual=ax.ordered(old.manual + kind.axes), owner=None)
-    pending = without(old.partial) if old.reduction == kind.reduction else ()
-    manual = Value(value.tensor, sharding.with_partial(pending, kind.reduction), node)
-    manual.bound, manual.open = value.bound, value.open
-    return manual
+    used = list(manual := ax.ordered(old.manual + kind.axes))
+
+    def fitting(axes: Axes) -> Axes:
+        first = len(used)
+        for axis in axes:
+            if ax.independent((*used, axis)):
+                used.append(axis)
+        return tuple(used[first:])
+
+    pending = fitting(old.partial) if old.reduction == kind.reduction else ()
+    sharding = Sharding(old.devices, tuple(map(fitting, old.dims)), manual=manual)
+    form = Value(value.tensor, sharding.with_partial(pending, kind.reduction), node)
+    form.bound, form.open = value.bound, value.open
+    return form

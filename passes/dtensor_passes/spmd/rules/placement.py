@@ -1,4 +1,4 @@
-"""Custom calls that XLA and JAX use for memory spaces and callbacks."""
+"""The custom calls that move a value between a device's memory and its host's."""
 
 from __future__ import annotations
 
@@ -6,8 +6,10 @@ from ..graph import Node
 from .book import rules_for, table_for
 from .rule import Rule
 
+PLACEMENTS = ("annotate_device_placement", "MoveToHost", "MoveToDevice")
 
-@rules_for("@annotate_device_placement @MoveToHost @MoveToDevice")
+
+@rules_for(" ".join(f"@{target}" for target in PLACEMENTS))
 def placement(node: Node) -> list[Rule]:
     """Any dimension, with no traffic: each device moves its own shard between its memory and the host's."""
     if len(node.operands) != 1 or [value.shape for value in node.results] != [node.operands[0].shape]:
