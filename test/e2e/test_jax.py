@@ -1,6 +1,7 @@
 """`dtensor_lower.jax`: each row of the table in docs/jax.md has a test here."""
 
 import functools
+import inspect
 import re
 from unittest import mock
 
@@ -18,6 +19,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 import step_models
 from dtensor_lower import Error
 from dtensor_lower.jax import auto_shard, jit
+from dtensor_lower.jax._compiler import Compiler
 
 pytestmark = pytest.mark.filterwarnings("error:.*(no sharding rule|donated buffers)")
 ARRAYS = step_models.Arrays(x=2, y=4)
@@ -188,6 +190,12 @@ def test_trace_and_eval_shape():
     assert_close(f.trace(A, B).lower().compile()(A, B), A @ B)
 
 
+def test_compiling_ahead_of_time_runs_the_passes_once():
+    with mock.patch.object(Compiler, "partitioned", autospec=True, side_effect=Compiler.partitioned) as passes:
+        assert_close(jit(lambda a: a.sum(1)).lower(A).compile()(A), np.array(A).sum(1))
+    assert passes.call_count == 1
+
+
 def test_an_unknown_option_is_named():
     with pytest.raises(Error, match=r"no partition option 'stict'; expected one of .*strict"):
         jit(jnp.sum, partition_options={"stict": True})
@@ -257,9 +265,9 @@ def test_a_kernel_inside_shard_map_gets_the_shard():
 
 def test_a_kernel_outside_shard_map_is_replicated_with_a_warning_or_refused():
     with pytest.warns(UserWarning, match=r"test_jax.py:\d+:\d+: .*@opaque_kernel has no sharding rule"):
-        jit(kernel_call).lower(A).as_text()
+        jit(kernel_call).lower(A)
     with pytest.raises(Error, match="strict=true forbids"):
-        jit(kernel_call, partition_options={"strict": True}).lower(A).as_text()
+        jit(kernel_call, partition_options={"strict": True}).lower(A)
 
 
 def test_each_device_offloads_its_own_shard():
@@ -271,6 +279,12 @@ def test_each_device_offloads_its_own_shard():
     offloading = jit(lambda a: jax.device_put(a * 2, jax.memory.Space.Host))
     text = offloading.trace(A).lower(lowering_platforms=("tpu",)).as_text()
     assert re.search(r"@annotate_device_placement.*pinned_host.*\(tensor<4x4xf32>\)", text)
+
+
+def test_a_value_is_resharded_before_it_goes_to_the_host():
+    offloading = jit(lambda a: a * 2, out_shardings=on("y").with_memory_kind("pinned_host"))
+    text = offloading.trace(A).lower(lowering_platforms=("tpu",)).as_text()
+    assert re.search(r"@annotate_device_placement.*\(tensor<2x16xf32>\).*\n *sdy.return", text)
 
 
 def test_metadata_and_layouts_reach_xla():
@@ -298,8 +312,13 @@ def test_a_composite_gets_shards_unless_its_body_needs_a_collective():
 
 
 def test_a_call_on_the_host_stays_a_call():
+    if "compute_type" in list(inspect.signature(compute_on).parameters)[1:]:
+        on_host = functools.partial(compute_on, compute_type="device_host", out_memory_spaces=jax.memory.Space.Device)
+    else:  # jax 0.10
+        on_host = compute_on("device_host")
+
     def f(a):
-        return compute_on("device_host")(jax.jit(lambda a: jnp.sin(a) * 3))(a + 1).sum(0)
+        return on_host(jax.jit(lambda a: jnp.sin(a) * 3))(a + 1).sum(0)
 
     check(f, A)
     assert re.search(r'call @.*_xla_compute_type = "host".*\(tensor<4x4xf32>\)', jit(f).lower(A).as_text())

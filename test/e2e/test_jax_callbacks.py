@@ -88,6 +88,15 @@ def test_inspection_sees_the_propagated_sharding(uses_shardy):
     assert [sharding.is_equivalent_to(on("y", "x"), 2) for sharding in seen] == [True]
 
 
+@pytest.mark.parametrize("uses_shardy", [True, False])
+def test_a_partitioned_debug_callback_gets_each_shard(uses_shardy):
+    seen = []
+    with shardy(uses_shardy):
+        jit(lambda a: jax.debug.callback(lambda x: seen.append(x.tolist()), -a, partitioned=True))(A)
+    jax.effects_barrier()
+    assert sorted(seen) == sorted((-shard.data).tolist() for shard in A.addressable_shards)
+
+
 def test_cudnn_attention_gets_its_own_sequences_and_heads():
     """Lowered for CUDA, with JAX's look at the installed cuDNN replaced. Nothing is compiled."""
     q = jax.ShapeDtypeStruct((4, 128, 8, 64), jnp.bfloat16, sharding=on("x", None, "y"))

@@ -105,6 +105,26 @@ def test_equinox():
     assert "jit_step" in unchanged(lambda: step(step(model, A)[1], A)[0])
 
 
+@pytest.mark.skipif("DTENSOR_TEST_KERAS" not in os.environ, reason="slow; set DTENSOR_TEST_KERAS to run it")
+def test_keras_fit_under_model_parallel(monkeypatch):
+    monkeypatch.setenv("KERAS_BACKEND", "jax")  # read when Keras is first imported, so run this test alone
+    import keras
+
+    mesh = keras.distribution.DeviceMesh((2, 4), ("data", "model"), keras.distribution.list_devices())
+    layouts = keras.distribution.LayoutMap(mesh)
+    layouts["up/kernel"], layouts["down/kernel"] = (None, "model"), ("model", None)
+
+    def train():
+        keras.utils.set_random_seed(0)
+        with keras.distribution.ModelParallel(layout_map=layouts, batch_dim_name="data").scope():
+            layers = [keras.layers.Dense(32, "relu", name="up"), keras.layers.Dense(4, name="down")]
+            model = keras.Sequential([keras.Input((16,)), *layers])
+            model.compile("adam", "mse")
+            return model.fit(np.array(A), np.array(A @ B), 4, epochs=3, shuffle=False, verbose=0).history["loss"]
+
+    assert "jit_train_step" in unchanged(train)
+
+
 def test_a_refused_program_goes_to_xla_with_one_warning():
     with enable(partition_options=REFUSING) as switch, warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")

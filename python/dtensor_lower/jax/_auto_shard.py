@@ -17,7 +17,7 @@ from dtensor_lower.jax._jit import Jitted, lower_anywhere
 
 
 @dataclass(frozen=True)
-class Plan:
+class JaxPlan:
     """Shardings in the form that `jax.jit` and `jax.device_put` take, and what is predicted of a step on a device."""
 
     mesh: jax.sharding.Mesh | jax.sharding.AbstractMesh
@@ -50,7 +50,7 @@ def auto_shard(
     static_argnums: int | Sequence[int] = (),
     donate_argnums: int | Sequence[int] = (),
     **options: Any,
-) -> Plan:
+) -> JaxPlan:
     """Plans `function` for arguments like these: arrays, or `jax.ShapeDtypeStruct`s. Nothing is run.
 
     `mesh` is JAX's, or else axis sizes or "auto:N" for a new one over the first devices, which is abstract if there
@@ -78,7 +78,7 @@ def auto_shard(
     )
     options |= {"keep": "boundary"} if options.get("keep") == "none" else {}
     figures = plan.seconds, plan.bytes_per_device, plan.peak_bytes
-    return Plan(devices, inputs, outputs, *figures, str(plan), jit_options, options)
+    return JaxPlan(devices, inputs, outputs, *figures, str(plan), jit_options, options)
 
 
 def _automatic_mesh(given: Any, sizes: dict[str, int]) -> jax.sharding.Mesh | jax.sharding.AbstractMesh:
@@ -89,3 +89,7 @@ def _automatic_mesh(given: Any, sizes: dict[str, int]) -> jax.sharding.Mesh | ja
     if isinstance(given, jax.sharding.AbstractMesh) or count > jax.device_count():
         return jax.sharding.AbstractMesh(tuple(sizes.values()), tuple(sizes), types)
     return jax.make_mesh(tuple(sizes.values()), tuple(sizes), types, devices=jax.devices()[:count])
+
+
+Plan = JaxPlan
+"""Its name in `dtensor_lower.jax`."""

@@ -1,11 +1,12 @@
-"""The two ops with which JAX has the partitioner call Python: `custom_partitioning` and `inspect_array_sharding`.
+"""The ops with which Python code learns the shardings that propagation finds.
 
-Both are told the shardings that propagation finds.
+`custom_partitioning` and `inspect_array_sharding` call back while the program is partitioned, and a debug callback
+with `partitioned=True` gets each device's shard while it runs.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -19,13 +20,15 @@ from dtensor_dialect.sharding import Sharding
 from dtensor_dialect.walk import ops_named
 from dtensor_lower.jax import _internals
 from dtensor_lower.jax._meshes import DeclaredMesh, declare_mesh, manual_computation
-from dtensor_passes.spmd.read.annotations import HLO, Annotations
+from dtensor_passes.spmd.read.annotations import HLO, SDY, Annotations
 from dtensor_passes.spmd.read.graphs import read_graphs
 from dtensor_passes.spmd.read.prepare import prepare
 from dtensor_passes.spmd.rules import RuleBook
 
 _NUMBER = "dtensor.number"
 """Tells which call an op of the partitioner's working copy stands for."""
+_Body = Callable[[list[ir.Value]], ir.Operation]
+"""Builds the one op of a manual region, on the operands' shards."""
 
 
 class _Propagated(NamedTuple):
@@ -55,17 +58,19 @@ class Inspection(NamedTuple):
 def resolve_callbacks(module: ir.Module) -> list[Inspection]:
     """Replaces each `custom_partitioning` with the manual region that its callback asks for. Takes inspections out."""
     calls = ops_named(module, ("stablehlo.custom_call",))
-    inspected = [call for call in calls if call.attributes["call_target_name"].value == "InspectSharding"]
-    custom = [call for call in calls if call.attributes["call_target_name"].value == "CustomSPMDPartitioning"]
+    inspected, custom, per_shard = (
+        [call for call in calls if call.attributes["call_target_name"].value.startswith(target)]
+        for target in ("InspectSharding", "CustomSPMDPartitioning", "xla_ffi_partitioned_python_")
+    )
     while custom and (found := _propagated(module, custom)):
         # Without Shardy's rules, propagation gets past a call only once that has been replaced.
-        for site in {site.call: site for site in (found[::-1] if found[0].by_shardy else found[:1])}.values():
+        for site in _first_sites(found) if found[0].by_shardy else found[:1]:
             custom = [call for call in custom if call is not site.call]
             _expand(module, site)
-    inspections = [
-        Inspection(site.operands[0], {name: site.call.attributes[name] for name in site.call.attributes})
-        for site in (_propagated(module, inspected) if inspected else ())
-    ]
+    for site in _first_sites(_propagated(module, per_shard)):
+        if not site.manual:
+            _call_on_each_shard(module, site)
+    inspections = [Inspection(site.operands[0], _attributes(site.call)) for site in _propagated(module, inspected)]
     for call in inspected:
         call.erase()
     return inspections
@@ -73,6 +78,8 @@ def resolve_callbacks(module: ir.Module) -> list[Inspection]:
 
 def _propagated(module: ir.Module, calls: list[ir.Operation]) -> list[_Propagated]:
     """In program order. A call in a function is listed once for each call of that function."""
+    if not calls:
+        return []
     for number, call in enumerate(calls):
         call.attributes[_NUMBER] = ir.IntegerAttr.get(ir.IntegerType.get_signless(64), number)
     prepared = prepare(module, None)
@@ -90,6 +97,17 @@ def _propagated(module: ir.Module, calls: list[ir.Operation]) -> list[_Propagate
     return found
 
 
+def _first_sites(sites: list[_Propagated]) -> list[_Propagated]:
+    first: dict[ir.Operation, _Propagated] = {}
+    for site in sites:
+        first.setdefault(site.call, site)
+    return list(first.values())
+
+
+def _attributes(call: ir.Operation) -> dict[str, ir.Attribute]:
+    return {name: call.attributes[name] for name in call.attributes if name not in (HLO, SDY)}
+
+
 def _expand(module: ir.Module, site: _Propagated) -> None:
     call, callbacks = site.call, _internals.CustomPartitioning(site.call)
     operands, results = (list(map(hlo_sharding.to_text, side)) for side in (site.operands, site.results))
@@ -97,38 +115,49 @@ def _expand(module: ir.Module, site: _Propagated) -> None:
         results = callbacks.infer_results(operands)
     bytecode, operands, results = callbacks.partition(operands, results)
     name = _internals.merge_modules(module, "custom_partitioning", ir.Module.parse(bytecode))
-    function = ir.SymbolTable(module.operation)[name].operation
-    with ir.InsertionPoint(call), call.location:
-        if site.by_shardy:
-            new = _manual_computation(module, site, function, operands, results)
-        else:
-            new = _between_manual_borders(call, function, operands, results)
-    for old, x in zip(call.results, new):
-        old.replace_all_uses_with(x)
-    call.erase()
-
-
-def _call(function: ir.Operation, operands: Sequence[ir.Value]) -> list[ir.Value]:
-    callee = {"callee": ir.FlatSymbolRefAttr.get(function.attributes["sym_name"].value)}
-    types = function.attributes["function_type"].value.results
-    return list(ir.Operation.create("func.call", types, list(operands), callee).results)
-
-
-def _manual_computation(
-    module: ir.Module, site: _Propagated, function: ir.Operation, operands: list[str], results: list[str]
-) -> list[ir.Value]:
-    call, devices, values = site.call, site.annotations.devices, [*site.call.operands, *site.call.results]
-    shardings = [hlo_sharding.parse(text, x.type.rank, devices) for text, x in zip(operands + results, values)]
-    for sharding, x in zip(shardings, values):
+    types = ir.SymbolTable(module.operation)[name].attributes["function_type"].value.results
+    entering, leaving = (
+        [hlo_sharding.parse(text, x.type.rank, site.annotations.devices) for text, x in zip(texts, values)]
+        for texts, values in ((operands, call.operands), (results, call.results))
+    )
+    for sharding, x in zip(entering + leaving, [*call.operands, *call.results]):
         if not sharding.is_even(x.type.shape):
             raise Error(f"custom_partitioning splits {x.type} unevenly, into {list(sharding.counts)}", call.location)
-    mesh, shardings = _common_mesh(module, site, shardings)
-    entering, leaving = shardings[: len(operands)], shardings[len(operands) :]
-    manual = manual_computation(mesh, call.operands, entering, call.results.types, leaving, site.manual)
-    block = ir.Block.create_at_start(manual.regions[0], function.attributes["function_type"].value.inputs)
-    with ir.InsertionPoint(block):
-        ir.Operation.create("sdy.return", [], _call(function, block.arguments))
-    return list(manual.results)
+    callee = {"callee": ir.FlatSymbolRefAttr.get(name)}
+    _replace(module, site, entering, leaving, lambda shards: ir.Operation.create("func.call", types, shards, callee))
+
+
+def _call_on_each_shard(module: ir.Module, site: _Propagated) -> None:
+    call = site.call
+    entering = [site.annotations.for_boundary(x.type.shape, s) for x, s in zip(call.operands, site.operands)]
+    attributes = _attributes(call) | ({} if site.by_shardy else {HLO: ir.StringAttr.get("{manual}")})
+    if entering and not len(call.results):
+        _replace(module, site, entering, [], lambda shards: ir.Operation.create(call.name, [], shards, attributes))
+
+
+def _replace(
+    module: ir.Module, site: _Propagated, entering: list[Sharding], leaving: list[Sharding], body: _Body
+) -> None:
+    """Puts a manual region in the place of the call."""
+    call = site.call
+    shard_types = [
+        ir.RankedTensorType.get(list(sharding.shard_shape(x.type.shape)), x.type.element_type)
+        for x, sharding in zip(call.operands, entering)
+    ]
+    with ir.InsertionPoint(call), call.location:
+        if site.by_shardy:
+            mesh, shardings = _common_mesh(module, site, entering + leaving)
+            entering, leaving = shardings[: len(entering)], shardings[len(entering) :]
+            manual = manual_computation(mesh, call.operands, entering, call.results.types, leaving, site.manual)
+            with ir.InsertionPoint(block := ir.Block.create_at_start(manual.regions[0], shard_types)):
+                ir.Operation.create("sdy.return", [], list(body(list(block.arguments)).results))
+            results = list(manual.results)
+        else:
+            shards = list(map(_to_shard, call.operands, entering, shard_types))
+            results = list(map(_to_global, body(shards).results, leaving, call.results.types))
+    for old, new in zip(call.results, results):
+        old.replace_all_uses_with(new)
+    call.erase()
 
 
 def _common_mesh(
@@ -147,20 +176,17 @@ def _common_mesh(
     return declare_mesh(module, used, site.annotations.devices), shardings
 
 
-def _between_manual_borders(
-    call: ir.Operation, function: ir.Operation, operands: list[str], results: list[str]
-) -> list[ir.Value]:
-    """The form that a manual region has with Shardy off."""
+def _to_shard(x: ir.Value, sharding: Sharding, type_: ir.Type) -> ir.Value:
+    """The way into a manual region with Shardy off."""
+    placed = _marker("Sharding", x, x.type, hlo_sharding.to_text(sharding))
+    return _marker("SPMDFullToShardShape", placed, type_, "{manual}")
 
-    def marker(target: str, x: ir.Value, type_: ir.Type, sharding: str) -> ir.Value:
-        attributes = {"call_target_name": ir.StringAttr.get(target), HLO: ir.StringAttr.get(sharding)}
-        return ir.Operation.create("stablehlo.custom_call", [type_], [x], attributes).result
 
-    shards = [
-        marker("SPMDFullToShardShape", marker("Sharding", x, x.type, sharding), type_, "{manual}")
-        for x, sharding, type_ in zip(call.operands, operands, function.attributes["function_type"].value.inputs)
-    ]
-    return [
-        marker("SPMDShardToFullShape", marker("Sharding", x, x.type, "{manual}"), type_, sharding)
-        for x, sharding, type_ in zip(_call(function, shards), results, call.results.types)
-    ]
+def _to_global(x: ir.Value, sharding: Sharding, type_: ir.Type) -> ir.Value:
+    manual = _marker("Sharding", x, x.type, "{manual}")
+    return _marker("SPMDShardToFullShape", manual, type_, hlo_sharding.to_text(sharding))
+
+
+def _marker(target: str, x: ir.Value, type_: ir.Type, sharding: str) -> ir.Value:
+    attributes = {"call_target_name": ir.StringAttr.get(target), HLO: ir.StringAttr.get(sharding)}
+    return ir.Operation.create("stablehlo.custom_call", [type_], [x], attributes).result

@@ -9,12 +9,13 @@ fingerprint, and the passes run only on a miss. A program that goes to XLA inste
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import functools
 import re
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 from dtensor_dialect._jaxlib import ir
@@ -41,6 +42,7 @@ class Listener(Protocol):
 switches: list[Listener] = []
 """Those that are on. The last one applies, in every thread."""
 _marked: dict[str, Compiler] = {}
+_ready = contextvars.ContextVar[tuple[ir.Module | None, ir.Module | None]]("ready", default=(None, None))
 _installing = threading.Lock()
 
 
@@ -58,6 +60,16 @@ def mark_for(compiler: Compiler) -> str:
     return mark
 
 
+@contextlib.contextmanager
+def reusing(module: ir.Module, partitioned: ir.Module | None) -> Iterator[None]:
+    """If JAX compiles `module` meanwhile, it has been through the passes already, with this result."""
+    token = _ready.set((module, partitioned))
+    try:
+        yield
+    finally:
+        _ready.reset(token)
+
+
 class _Attempt:
     """One program on its way through our passes."""
 
@@ -73,9 +85,11 @@ class _Attempt:
     @functools.cached_property
     def partitioned(self) -> ir.Module:
         diagnostics: list[Diagnostic] = []
+        original, module = _ready.get()
         try:
             with diagnostics_to(diagnostics.append):
-                module = self.compiler.partitioned(self.bytecode)
+                if original is not self.module or module is None:
+                    module = self.compiler.partitioned(self.bytecode)
         except Exception as error:
             raise _Refusal(error) from None
         self.agree(None)

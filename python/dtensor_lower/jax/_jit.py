@@ -123,6 +123,12 @@ class _Lowered(jax.stages.Lowered):
     def __init__(self, lowered: jax.stages.Lowered, compiler: Compiler) -> None:
         _copy_slots(lowered, self)
         self._compiler = compiler
+        if not jax.config.jax_compilation_cache_dir:  # With a cache, the passes may never be needed.
+            _ = self._partitioned
+
+    def compile(self, *args: Any, **kwargs: Any) -> jax.stages.Compiled:
+        with _hook.reusing(super().compiler_ir(), vars(self).get("_partitioned")):
+            return super().compile(*args, **kwargs)
 
     @functools.cached_property
     def _partitioned(self) -> ir.Module:

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from dtensor_dialect.errors import Error, diagnostics_to
+from dtensor_dialect.errors import diagnostics_to
 from dtensor_lower.jax._switch import Program
+from dtensor_passes.plugins import describe_failure
 
 _INDEX = """<!doctype html>
 <html lang="en">
@@ -53,8 +54,8 @@ def _report(program: Program, folder: Path, number: int) -> _Row:
     try:
         with diagnostics_to(lambda _: None):  # They were shown when the program was compiled.
             report = program.explain()
-    except Error as error:
-        return _Row(-1, 0, f"<td>{name}<td colspan=3>No report: {html.escape(error.message)}")
+    except Exception as error:  # One program must not cost a long job all its reports.
+        return _Row(-1, 0, f"<td>{name}<td colspan=3>No report: {html.escape(describe_failure(error))}")
     file = f"{number:04}-{re.sub(r'[^A-Za-z0-9_]', '_', program.name)[:80]}.html"
     (folder / file).write_text(report.to_html(), "utf-8")
     figures = len(report.collectives), f"{report.bytes_per_device:,.0f}", f"{report.seconds * 1e6:,.1f} µs"

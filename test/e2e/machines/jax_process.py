@@ -41,4 +41,15 @@ shardings = [w.sharding for w in weights], jax.NamedSharding(mesh, jax.P())
 ours = list(losses(dtensor_lower.jax.jit(step, out_shardings=shardings, donate_argnums=0), weights, spread(x, "data")))
 np.testing.assert_allclose(ours, list(losses(jax.jit(step), [up, down], x)), rtol=1e-4)
 assert ours[-1] < ours[0]
+
+with dtensor_lower.jax.enable(fallback=False) as switch:
+    np.testing.assert_allclose(list(losses(jax.jit(step), [spread(up), spread(down)], spread(x, "data"))), ours, 1e-4)
+assert switch.programs and all(program.partitioned for program in switch.programs)
+
+# Only the second process refuses the program, and both must leave it to XLA.
+with dtensor_lower.jax.enable(partition_options={"num_partitions": 2} if index else None) as switch:
+    np.testing.assert_allclose(float(jax.jit(jnp.sum)(spread(x, "data", "model"))), x.sum(), 1e-4)
+assert [(program.partitioned, "num_partitions is 2" in program.reason) for program in switch.programs] == [
+    (False, True)
+]
 print(f"worker {index} agrees", flush=True)
