@@ -225,7 +225,7 @@ def test_max_bytes_fails_after_writing_the_report(command):
 
 def test_a_topology_sets_the_times():
     (reduce, gather) = explain(MATMUL, topology="h100").collectives
-    assert (reduce.seconds, gather.seconds) == pytest.approx((4 * 3e-6 + 384 / 450e9, 3e-6 + 256 / 450e9))
+    assert (reduce.seconds, gather.seconds) == pytest.approx((4 * 3e-6 + 384 / 360e9, 3e-6 + 256 / 360e9))
 
 
 def test_names_cannot_steer_the_terminal():

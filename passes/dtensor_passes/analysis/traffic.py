@@ -15,6 +15,8 @@ from dtensor_dialect.mesh import Mesh
 from dtensor_dialect.replica_groups import GROUPED, tabulate_replica_groups
 
 from ..planners.cost import received_bytes
+from ..planners.links import Span, together_in
+from ..planners.topology import Topology
 from .sizes import bytes_of
 from .trips import trip_count
 
@@ -60,6 +62,18 @@ class Kernel(NamedTuple):
                 coordinates = np.unravel_index(order[np.searchsorted(mesh.ids, rows, sorter=order)], mesh.sizes)
                 return {name: size for name, size, c in zip(mesh.names, mesh.sizes, coordinates) if np.ptp(c, 1).any()}
         return {}
+
+    def seconds_per_trip(self, topology: Topology, meshes: Sequence[Mesh]) -> float:
+        if self.group_size < 2:
+            return 0
+        axes, size, peers = self.axes(meshes), self.group_size, self.peers
+        if self.kind == "collective_permute":
+            size = max(size, math.prod(axes.values()))
+        elif peers.shape[1] != size:  # The group has several replicas, which are taken to be neighbours.
+            peers = np.arange(size)[None]
+        devices = max([size, *(mesh.size for mesh in meshes)])
+        span = Span(size, devices, together_in(peers, size, topology.levels), tuple(axes))
+        return topology.seconds(self.priced_as, span, self.operand_bytes)
 
 
 def entry_of(module: ir.Module) -> ir.Operation:

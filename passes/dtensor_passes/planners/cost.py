@@ -30,6 +30,25 @@ class Transfer(NamedTuple):
     """Whether a permute only pairs devices up: each sends to nobody but the one that it receives from."""
 
 
+class Matmul(NamedTuple):
+    """A dot, a convolution or a kernel that states its FLOPs, as far as its time goes."""
+
+    flops: float
+    touched: float
+    """The bytes of its operands and results."""
+    bits: int
+    """Of an element of its first operand."""
+    elements: tuple[int, ...] = ()
+    """Of each operand and result."""
+
+    @property
+    def extents(self) -> tuple[float, ...]:
+        """N, M and K, if it has two operands and a result. Each of those lacks one of the three."""
+        if len(self.elements) != 3 or not self.flops or not all(self.elements):
+            return ()
+        return tuple(max(1, self.flops / 2 / count) for count in self.elements)
+
+
 class Cost(NamedTuple):
     """What some part of a program costs one device."""
 
@@ -80,6 +99,13 @@ class CostModel:
 
     def local_seconds(self, flops: float, touched: float) -> float:
         return 0
+
+    def matmul_seconds(self, matmul: Matmul) -> float:
+        return 0
+
+    def matmul_cost(self, transfers: Sequence[Transfer], matmul: Matmul) -> Cost:
+        seconds = sum(map(self.seconds, transfers), self.matmul_seconds(matmul))
+        return Cost(sum(map(self.received, transfers)), len(transfers), matmul.flops, matmul.touched, seconds)
 
     def cost(self, transfers: Sequence[Transfer], flops: float = 0, touched: float = 0) -> Cost:
         seconds = sum(map(self.seconds, transfers), self.local_seconds(flops, touched))

@@ -1,6 +1,6 @@
 """How fast the devices compute and how fast they are joined, and the cost model that prices by time.
 
-{"version": 1, "flops": 197e12, "latency": 1e-6, "bandwidth": 100e9, "axes": {"data": {"bandwidth": 3e9}}}
+{"version": 1, "flops": 197e12, "latency": 1e-6, "bandwidth": 100e9, "levels": [{"devices": 8, "bandwidth": 3e9}]}
 """
 
 from __future__ import annotations
@@ -9,40 +9,56 @@ import functools
 import json
 import math
 import os
-from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from dtensor_dialect import axes as ax
 from dtensor_dialect.errors import Error
+from dtensor_dialect.limits import MAX_DEVICES
 from dtensor_dialect.mesh import Mesh
 from dtensor_dialect.quoting import excerpt
 
-from .cost import Cost, CostModel, Transfer, received_bytes
+from .cost import Cost, CostModel, Matmul, Transfer
+from .links import Level, Link, Span, collective_seconds, together_along
 
 VERSION = 1
 MAX_FILE_BYTES = 1 << 20
+_MAX_LEVELS = 8
 
 
-class Link(NamedTuple):
-    latency: float
-    """Seconds for one step of a collective."""
-    bandwidth: float
-    """Bytes that a device can receive in a second."""
+class Achieved(NamedTuple):
+    """The shares of the stated rates that large operations reach."""
+
+    matmul: float = 1
+    memory: float = 1
+    link: float = 1
+    overlap: float = 1
+    """The share of a collective's time in which the device is free to compute."""
+
+
+class Wraparound(NamedTuple):
+    """The links of a torus close into rings, which doubles the bandwidth, only for multiples of these sizes."""
+
+    group_size: int = 1
+    devices: int = 1
 
 
 @dataclass(frozen=True)
 class Topology:
-    """`flops` is what one device computes in a second. `link` serves the mesh axes that `axes` does not name.
-
-    `memory_bandwidth` is how many bytes of its own memory a device reads or writes in a second.
-    """
+    """A machine. docs/forecast.md describes the fields, which are the keys of a topology file."""
 
     name: str
     flops: float
     link: Link
+    """Between the devices of the smallest block, along the mesh axes that `axes` does not name."""
     memory_bandwidth: float = math.inf
     axes: tuple[tuple[str, Link], ...] = ()
+    levels: tuple[Level, ...] = ()
+    flops_by_bits: tuple[tuple[int, float], ...] = ()
+    matmul_tile: int = 1
+    launch: float = 0
+    achieved: Achieved = Achieved()  # noqa: RUF009
+    wraparound: Wraparound = Wraparound()  # noqa: RUF009
 
     @staticmethod
     def load(source: Topology | str | os.PathLike[str] | None = None) -> Topology:
@@ -66,42 +82,111 @@ class Topology:
         except (ValueError, RecursionError) as error:
             raise Error(f"cannot use the topology: {error}", name) from None
 
-    def link_across(self, axes: Iterable[str]) -> Link:
-        """A collective over several mesh axes goes at the pace of the slowest."""
-        named = dict(self.axes)
-        links = [named.get(name, self.link) for name in axes] or [self.link]
-        return Link(max(link.latency for link in links), min(link.bandwidth for link in links))
+    @property
+    def is_machine(self) -> bool:
+        """The default topology only ranks plans, so its seconds are not shown to people."""
+        return self != PRESETS["default"]
 
-    def seconds(self, kind: str, axes: Iterable[str], group_size: int, operand_bytes: float) -> float:
-        """The time of a collective such as "all_reduce" along these mesh axes."""
-        if group_size < 2:
+    def seconds(self, kind: str, span: Span, operand_bytes: float) -> float:
+        """The time of a collective such as "all_reduce". Over several named axes it goes at the pace of the slowest."""
+        if span.group_size < 2:
             return 0.0
-        link = self.link_across(axes)
-        steps = 1 if kind == "collective_permute" else math.ceil(math.log2(group_size)) * (1 + (kind == "all_reduce"))
-        return steps * link.latency + received_bytes(kind, group_size, operand_bytes) / link.bandwidth
+        link, share = self.link, self.achieved.link
+        if self.axes and span.names:
+            links = [dict(self.axes).get(name, link) for name in span.names]
+            link = Link(max(one.latency for one in links), min(one.bandwidth for one in links))
+        if span.group_size % self.wraparound.group_size or span.devices % self.wraparound.devices:
+            link = Link(link.latency, link.bandwidth / 2)
+        return collective_seconds(kind, span, operand_bytes / share, (Level(1, link), *self.levels))
+
+    def memory_seconds(self, touched: float) -> float:
+        return touched / (self.memory_bandwidth * self.achieved.memory)
+
+    def matmul_seconds(self, matmul: Matmul) -> float:
+        """Arithmetic and memory traffic add up, so small and thin products reach less of the peak than large ones.
+
+        The arithmetic units work on whole tiles, but they multiply the padding while they wait for memory.
+        """
+        rate = dict(self.flops_by_bits).get(matmul.bits, self.flops) * self.achieved.matmul
+        arithmetic, tile = matmul.flops / rate, self.matmul_tile
+        padding = math.prod(math.ceil(extent / tile) * tile / extent for extent in matmul.extents) if tile > 1 else 1
+        return self.launch + max(arithmetic + self.memory_seconds(matmul.touched), arithmetic * padding)
 
 
+_FITTED = Achieved(matmul=0.85, memory=0.85, link=0.8, overlap=0.7)
+"""To training runs on A100 clusters. The other machines are assumed to reach the same shares."""
+
+
+def _gpu(name: str, flops: float, memory: float, bandwidth: float) -> Topology:
+    by_bits = (8, 2 * flops), (32, flops / 2), (64, flops / 16)
+    link = Link(3e-6, bandwidth)
+    return Topology(name, flops, link, memory, flops_by_bits=by_bits, matmul_tile=64, launch=4e-6, achieved=_FITTED)
+
+
+def _dgx(gpu: Topology, bandwidth: float) -> Topology:
+    return replace(gpu, name=f"dgx-{gpu.name}", levels=(Level(8, Link(10e-6, bandwidth)),))
+
+
+def _tpu(name: str, flops: float, memory: float, bandwidth: float, wraparound: Wraparound) -> Topology:
+    preset = Topology(name, flops, Link(1e-6, bandwidth), memory, flops_by_bits=((8, 2 * flops),))
+    return replace(preset, matmul_tile=128, achieved=_FITTED, wraparound=wraparound)
+
+
+_A100, _H100 = _gpu("a100", 312e12, 2039e9, 300e9), _gpu("h100", 989e12, 3350e9, 450e9)
 PRESETS = {
     topology.name: topology
     for topology in (
         Topology("default", 1e12, Link(0, 100e9), 20e12),
-        Topology("tpu-v5e", 197e12, Link(1e-6, 100e9), 819e9),
-        Topology("tpu-v5p", 459e12, Link(1e-6, 200e9), 2765e9),
-        Topology("a100", 312e12, Link(3e-6, 300e9), 2039e9),
-        Topology("h100", 989e12, Link(3e-6, 450e9), 3350e9),
+        _tpu("tpu-v5e", 197e12, 819e9, 100e9, Wraparound(group_size=16)),
+        _tpu("tpu-v5p", 459e12, 2765e9, 200e9, Wraparound(devices=64)),
+        _A100,
+        _H100,
+        _dgx(_A100, 25e9),
+        _dgx(_H100, 50e9),
     )
 }
 """The manual gives the source of each figure."""
+
+_KEYS = ("version", "description", "flops", "memory_bandwidth", *Link._fields, "axes", "levels")
+_RATE_KEYS = ("flops_by_bits", "matmul_tile", "launch", "achieved")
 
 
 def _from_json(name: str, data: Any) -> Topology:
     if isinstance(data, dict) and (type(data.get("version")) is not float or data["version"] != VERSION):
         raise ValueError(f'expected "version": {VERSION}')
-    fields = _object(data, "the file", ("version", "description", "flops", "memory_bandwidth", *Link._fields, "axes"))
+    fields = {"matmul_tile": 1.0, "launch": 0.0} | _object(data, "the file", _KEYS + _RATE_KEYS)
     axes = _object(fields.get("axes", {}), '"axes"', None)
     links = ((axis, _link(fields | _object(own, f"axis {excerpt(axis)}", Link._fields))) for axis, own in axes.items())
-    memory = _number(fields, "memory_bandwidth", 1) if "memory_bandwidth" in fields else math.inf
-    return Topology(name, _number(fields, "flops", 1), _link(fields), memory, tuple(links))
+    by_bits = _object(fields.get("flops_by_bits", {}), '"flops_by_bits"', ("8", "16", "32", "64", "128"))
+    shares = _object(fields.get("achieved", {}), '"achieved"', Achieved._fields)
+    return Topology(
+        name,
+        _number(fields, "flops", 1),
+        _link(fields),
+        _number(fields, "memory_bandwidth", 1) if "memory_bandwidth" in fields else math.inf,
+        tuple(links),
+        _levels(fields),
+        tuple((int(bits), _number(by_bits, bits, 1)) for bits in by_bits),
+        _count(fields, "matmul_tile"),
+        _number(fields, "launch", 0),
+        Achieved(**{key: _number(shares, key, 0 if key == "overlap" else 0.001, 1) for key in shares}),
+    )
+
+
+def _levels(fields: dict[str, Any]) -> tuple[Level, ...]:
+    listed, levels = fields.get("levels", []), list[Level]()
+    if not isinstance(listed, list) or len(listed) > _MAX_LEVELS:
+        raise ValueError(f'"levels" must be a JSON array of at most {_MAX_LEVELS} objects')
+    for entry in listed:
+        own = _object(entry, "a level", ("devices", *Link._fields, "hierarchical"))
+        devices, hierarchical = _count(own, "devices"), own.get("hierarchical", True)
+        if levels and (devices % levels[-1].devices or devices == levels[-1].devices):
+            raise ValueError(f"a level of {devices} devices follows one of {levels[-1].devices}; expected a multiple")
+        if not isinstance(hierarchical, bool):
+            raise ValueError(f'"hierarchical" is {excerpt(json.dumps(hierarchical))}; expected true or false')
+        fields = fields | own  # What a level leaves out is as on the one before.
+        levels.append(Level(devices, _link(fields), hierarchical))
+    return tuple(levels)
 
 
 def _object(data: Any, what: str, keys: tuple[str, ...] | None) -> dict[str, Any]:
@@ -116,12 +201,18 @@ def _link(fields: dict[str, Any]) -> Link:
     return Link(_number(fields, "latency", 0), _number(fields, "bandwidth", 1))
 
 
-def _number(fields: dict[str, Any], key: str, least: float) -> float:
+def _number(fields: dict[str, Any], key: str, least: float, most: float = 1e30) -> float:
     value = fields.get(key)
-    if not isinstance(value, float) or not least <= value <= 1e30:
+    if not isinstance(value, float) or not least <= value <= most:
         found = excerpt(json.dumps(value)) if key in fields else "missing"
-        raise ValueError(f'"{key}" is {found}; expected a number from {least} to 1e30')
+        raise ValueError(f'"{key}" is {found}; expected a number from {least} to {most}'.replace("e+", "e"))
     return value
+
+
+def _count(fields: dict[str, Any], key: str) -> int:
+    if not (value := _number(fields, key, 1, MAX_DEVICES)).is_integer():
+        raise ValueError(f'"{key}" is {value}; expected a whole number')
+    return int(value)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,13 +221,28 @@ class TimeModel(CostModel):
 
     topology: Topology
     mesh: Mesh
+    _seconds: dict[Transfer, float] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    def span(self, axes: ax.Axes) -> Span:
+        """Where the groups along these axes lie on the machine."""
+        if not axes:
+            return Span(1, 1)
+        names, levels = _names(self.mesh, axes) if self.topology.axes else (), self.topology.levels
+        together = together_along(ax.ordered(axes), levels) if levels else ()
+        return Span(ax.count(axes), axes[0].devices, together, names)
 
     def seconds(self, transfer: Transfer) -> float:
-        names, group = _names(self.mesh, transfer.axes) if self.topology.axes else (), ax.count(transfer.axes)
-        return sum([self.topology.seconds(t.kind, names, group, t.operand_bytes) for t in self.emitted(transfer)])
+        if (found := self._seconds.get(transfer)) is None:
+            span = self.span(transfer.axes)
+            found = sum([self.topology.seconds(t.kind, span, t.operand_bytes) for t in self.emitted(transfer)])
+            self._seconds[transfer] = found
+        return found
 
     def local_seconds(self, flops: float, touched: float) -> float:
-        return flops / self.topology.flops + touched / self.topology.memory_bandwidth
+        return flops / (self.topology.flops * self.topology.achieved.matmul) + self.topology.memory_seconds(touched)
+
+    def matmul_seconds(self, matmul: Matmul) -> float:
+        return self.topology.matmul_seconds(matmul)
 
     def price(self, cost: Cost) -> float:
         return cost.seconds * self.topology.link.bandwidth + cost.received * 2**-14 + self._ties(cost)

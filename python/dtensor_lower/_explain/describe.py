@@ -149,8 +149,7 @@ class _Describer:
             trips_known=kernel.trips_known,
             conditional=kernel.conditional,
             bytes_per_device=number(kernel.received),
-            seconds=kernel.trips
-            * self._topology.seconds(kernel.priced_as, axes, kernel.group_size, kernel.operand_bytes),
+            seconds=kernel.trips * kernel.seconds_per_trip(self._topology, self._meshes),
             location=parts[0].location,
             reason="; ".join(dict.fromkeys(part.reason for part in parts)),
             parts=parts,

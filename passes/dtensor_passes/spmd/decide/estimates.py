@@ -92,7 +92,7 @@ class Distances:
         """The latency of a collective along these axes, and its seconds for each byte received."""
         if not axes:
             return 0, 0
-        model, empty, full = self._prices.model, *(Transfer("all_to_all", axes, size) for size in (0, _PROBE_BYTES))
+        model, empty, full = self._prices.model, *(Transfer("reduce_scatter", axes, size) for size in (0, _PROBE_BYTES))
         return model.seconds(empty), (model.seconds(full) - model.seconds(empty)) / model.received(full)
 
 

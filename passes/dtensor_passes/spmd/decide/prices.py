@@ -9,7 +9,7 @@ from dtensor_dialect import axes as ax
 from dtensor_dialect.errors import Error
 from dtensor_dialect.sharding import Sharding
 
-from ...planners.cost import Cost, CostModel, Transfer
+from ...planners.cost import Cost, CostModel, Matmul, Transfer
 from ...planners.reshard import plan_reshard
 from ...planners.steps import Spread
 from ..graph import Node, Value
@@ -62,7 +62,9 @@ class Prices:
         if (transfers := choice.rule.traffic(node, choice)) is None:
             return None
         if choice.rule.heavy:
-            return self.model.cost(transfers, matmul_flops(node, choice), sum(sizes))
+            elements = tuple(size // max(1, value.tensor.itemsize) for value, size in zip(values, sizes))
+            matmul = Matmul(matmul_flops(node, choice), sum(sizes), 8 * values[0].tensor.itemsize, elements)
+            return self.model.matmul_cost(transfers, matmul)
         if decision.is_fused:
             return self.model.cost(transfers)._replace(touched=max(sizes))
         return self.model.cost(transfers or _written(node, choice), 0, max(sizes))
