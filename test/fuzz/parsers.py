@@ -25,6 +25,7 @@ with instrumented:
     from dtensor_dialect.sdy_sharding import SdyMesh
     from dtensor_passes.pipeline import parse_pipeline
     from dtensor_passes.planners.factors import factors_text, parse_factors
+    from dtensor_passes.planners.links import Span
     from dtensor_passes.planners.topology import Topology
 
 SDY_MESH = SdyMesh.parse('<["x"=2, "y"=6], device_ids=[1,0,2,3,4,5,6,7,8,9,11,10]>')
@@ -83,7 +84,7 @@ def topology(text):
     with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
         print(text, file=file, flush=True)
         found = read(Topology.load, file.name, refusal=Error)
-    assert 0 < found.seconds("all_reduce", ["x"], 4, 1024) < float("inf")
+    assert 0 < found.seconds("all_reduce", Span(4, 4, (2,) * len(found.levels), ("x",)), 1024) < float("inf")
 
 
 EXAMPLES = {

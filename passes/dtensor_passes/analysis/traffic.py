@@ -23,7 +23,8 @@ from .trips import trip_count
 KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "collective_permute", "collective_broadcast")
 KERNELS = {f"stablehlo.{kind}": kind for kind in KINDS}
 LOOPS = ("stablehlo.while", "tf.WhileRegion")
-_BRANCHES = ("stablehlo.case", "stablehlo.if", "tf.IfRegion", "tf.CaseRegion")
+CALLS = ("func.call", "stablehlo.composite", "tf.PartitionedCall", "tf.StatefulPartitionedCall")
+BRANCHES = ("stablehlo.case", "stablehlo.if", "tf.IfRegion", "tf.CaseRegion")
 
 
 class Kernel(NamedTuple):
@@ -92,7 +93,7 @@ def entry_of(module: ir.Module) -> ir.Operation:
 
 def blocks_of(op: ir.Operation, symbols: ir.SymbolTable) -> list[ir.Block]:
     """The blocks that an op runs: its own, or those of the function that it calls."""
-    if op.name in ("func.call", "stablehlo.composite", "tf.PartitionedCall", "tf.StatefulPartitionedCall"):
+    if op.name in CALLS:
         callee = next((op.attributes[key] for key in ("callee", "decomposition", "f") if key in op.attributes), None)
         if not isinstance(callee, ir.FlatSymbolRefAttr) or callee.value not in symbols:
             raise op_error(op, "calls no function of this module")
@@ -129,7 +130,7 @@ def kernels_of(module: ir.Module) -> list[Kernel]:
                 [k._replace(trips=k.trips * n, trips_known=k.trips_known and exact) for k in part]
                 for part, n in zip(parts, times)
             ]
-        elif any(parts) and op.name in _BRANCHES:
+        elif any(parts) and op.name in BRANCHES:
             worst = max(parts, key=lambda part: sum(k.received for k in part))
             parts = [[k._replace(trips=k.trips * (part is worst), conditional=True) for k in part] for part in parts]
         return [kernel for part in parts for kernel in part]

@@ -16,7 +16,8 @@ Spec = tuple[tuple[str, ...], ...]
 class ShardingPlan:
     """The annotated module, and what one step costs one device.
 
-    The bytes are counted on the program that partitioning the module gives, and `seconds` is predicted.
+    The bytes are counted on the program that partitioning the module gives, and `seconds` is the forecast of its
+    whole step. `topology` is None for the default, which is no machine: its seconds only rank plans.
     A sharding lists the axes of each dimension, as a `PartitionSpec` does. It is None for a kept
     annotation that whole axes of `mesh` cannot spell. `gap` is None if the search finished, and
     otherwise the fraction of the time that a better plan might save.
@@ -30,10 +31,12 @@ class ShardingPlan:
     bytes_per_device: int
     peak_bytes: int
     gap: float | None
+    topology: str | None = None
 
     def __str__(self) -> str:
         mesh = ",".join(f"{name}:{size}" for name, size in self.mesh.items())
-        figures = f"{self.seconds:.3g} s, {self.bytes_per_device} bytes received and a peak of {self.peak_bytes} bytes"
+        time = "" if self.topology is None else f"{self.seconds:.3g} s on {self.topology}, "
+        figures = f"{time}{self.bytes_per_device} bytes received and a peak of {self.peak_bytes} bytes"
         return f"mesh {mesh}: a step is predicted to take {figures} per device"
 
 

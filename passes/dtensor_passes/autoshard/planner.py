@@ -11,6 +11,7 @@ from dtensor_dialect.quoting import quote
 from dtensor_dialect.sdy_sharding import SdyMesh
 from dtensor_dialect.sharding import Sharding
 
+from ..analysis.forecast import forecast
 from ..analysis.liveness import live_bytes
 from ..analysis.traffic import kernels_of
 from ..lowering.lower_collectives import LowerCollectives
@@ -37,6 +38,7 @@ class _Attempt(NamedTuple):
 
     mesh: SdyMesh
     solved: Solved
+    seconds: float
     received: float
     peak: int
 
@@ -61,7 +63,7 @@ class Planner:
                 warn(self._location, f"the topology describes the axis {quote(name)}, which is not in the mesh")
 
     def plan(self) -> ShardingPlan:
-        mesh, (plan, _), received, peak = self._within_budget()
+        mesh, (plan, _), seconds, received, peak = self._within_budget()
         gap = max(self._gaps, default=None)
         if (budget := self._options.memory_budget) is not None and peak > budget:
             least = "the least that fits" if gap is None else "the least that was found within the time limit"
@@ -73,7 +75,8 @@ class Planner:
             tuple(_spec(c.sharding, mesh) for c in side) for side in (plan.body.arguments, plan.body.results)
         )
         sizes = dict(zip(mesh.mesh.names, mesh.mesh.sizes))
-        return ShardingPlan(self._module, sizes, inputs, outputs, plan.body.cost.seconds, round(received), peak, gap)
+        machine = self._topology.name if self._topology.is_machine else None
+        return ShardingPlan(self._module, sizes, inputs, outputs, seconds, round(received), peak, gap, machine)
 
     def _within_budget(self) -> _Attempt:
         """The solver can only estimate the peak, so its limit is scaled by how far off it was the last time."""
@@ -105,7 +108,7 @@ class Planner:
         Writer(solved.plan, mesh).write()
         if self._options.memory_budget is not None:
             solved.plan.graph.module.attributes[BUDGETED] = ir.UnitAttr.get()
-        return _Attempt(mesh, solved, *self._measure(solved.plan.graph.module))
+        return _Attempt(mesh, solved, *self._measure(solved.plan.graph.module, mesh))
 
     def _solve(self, mesh: SdyMesh, limit: int | None, deadline: float) -> Solved:
         options = self._options
@@ -124,14 +127,16 @@ class Planner:
         model = TimeModel(topology=self._topology, mesh=mesh.mesh)
         return solve_graph(graph, model, restrictions, limit, deadline, progress)
 
-    def _measure(self, planned: ir.Operation) -> tuple[float, int]:
-        """The bytes that a device receives and the most that it holds, as `dtensor-explain` counts them."""
+    def _measure(self, planned: ir.Operation, mesh: SdyMesh) -> tuple[float, float, int]:
+        """A step's seconds, the bytes that a device receives and the most that it holds, as in `dtensor-explain`."""
         _replace(module := ir.Module.create(), planned.clone(ip=False))
         with diagnostics_to(lambda diagnostic: None):
             SpmdPartition(topology=self._options.topology).run(module)
             OptimizeCollectives().run(module)
             LowerCollectives(target=TargetName("stablehlo")).run(module)
-        return sum(kernel.received for kernel in kernels_of(module)), max(size for size, _ in live_bytes(module))
+        kernels = kernels_of(module)
+        seconds = forecast(module, self._topology, [mesh.mesh], kernels).seconds
+        return seconds, sum(kernel.received for kernel in kernels), max(size for size, _ in live_bytes(module))
 
 
 def _replace(module: ir.Module, planned: ir.Operation) -> None:

@@ -15,6 +15,7 @@ from dtensor_dialect.reader import KINDS, RESHARDS, find_collectives
 from dtensor_dialect.sharding import Sharding
 from dtensor_dialect.walk import ops_named
 from dtensor_lower._pass_manager import PassManager
+from dtensor_passes.analysis.forecast import forecast
 from dtensor_passes.analysis.liveness import live_bytes
 from dtensor_passes.analysis.traffic import Kernel, entry_of, kernels_of
 from dtensor_passes.planners.topology import Topology
@@ -103,6 +104,7 @@ class _Describer:
             Boundary(label, type_text(v.tensor.type), v.tensor.shard_bytes(v.sharding), self._index(v.sharding))
             for v, label in (self.wording.labels if self.wording else {}).items()
         ]
+        step = forecast(module, self._topology, self._meshes, kernels)
         notes = {
             _NO_LOCATIONS: collectives and not self._in_source,
             _UNKNOWN_TRIPS: not all(c.trips_known for c in collectives),
@@ -126,6 +128,11 @@ class _Describer:
             boundary=boundary,
             shardings=[*map(self._tiling, self._shardings)],
             notes=[*dict.fromkeys(warnings), *(note for note, applies in notes.items() if applies)],
+            step_seconds=step.seconds,
+            matmul_seconds=step.matmuls,
+            other_compute_seconds=step.other_compute,
+            exposed_seconds=step.exposed,
+            hidden_seconds=step.hidden,
         )
 
     def _collective(self, kernel: Kernel) -> CountedCollective:

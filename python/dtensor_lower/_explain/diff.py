@@ -22,6 +22,8 @@ def difference(report: ReportFields, saved: str | bytes, filename: str) -> Diff:
         before, after = _moved(other["collectives"]), _moved(json.loads(report.to_json())["collectives"])
         figures = [_figure(other[name]) for name in ("bytes_per_device", "seconds", "peak_bytes")]
         name = str(other["input"])
+        is_comparable = "step_seconds" in other and other.get("topology") == report.topology
+        step_seconds = _figure(other["step_seconds"]) if is_comparable else None
     except json.JSONDecodeError as error:
         raise Error(f"the report is not JSON: {error.msg}", f"{filename}:{error.lineno}:{error.colno}") from None
     except KeyError as error:
@@ -34,7 +36,7 @@ def difference(report: ReportFields, saved: str | bytes, filename: str) -> Diff:
         if abs(new - old) >= 1:
             changes.append(Change(key[0], list(key[1]), key[2], reason, old, new))
     changes.sort(key=lambda change: -abs(change.after - change.before))
-    return Diff(name, number(figures[0]), figures[1], number(figures[2]), changes)
+    return Diff(name, number(figures[0]), figures[1], number(figures[2]), changes, step_seconds)
 
 
 def _figure(value: Any) -> float:

@@ -111,6 +111,8 @@ class Diff:
     seconds: float
     peak_bytes: float
     changes: list[Change]
+    step_seconds: float | None = None
+    """None unless the other report has a forecast for the same topology."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -135,6 +137,16 @@ class ReportFields:
     suggestions: list[Suggestion] = dataclasses.field(default_factory=list)
     xla: Xla | None = None
     diff: Diff | None = None
+    step_seconds: float = 0
+    matmul_seconds: float = 0
+    other_compute_seconds: float = 0
+    exposed_seconds: float = 0
+    hidden_seconds: float = 0
+
+    @property
+    def is_timed(self) -> bool:
+        """The default topology is no machine, so its seconds are not shown to people."""
+        return self.topology != "default"
 
     def to_json(self) -> str:
         return json.dumps({"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}, indent=1) + "\n"

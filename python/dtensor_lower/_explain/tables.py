@@ -43,7 +43,7 @@ def size(value: float, sign: str = "") -> Figure:
     return Figure(_scaled(value, 1024, ("B", "KiB", "MiB", "GiB", "TiB"), sign), value)
 
 
-def _time(seconds: float, sign: str = "") -> Figure:
+def duration(seconds: float, sign: str = "") -> Figure:
     return Figure(_scaled(seconds * 1e9, 1000, ("ns", "us", "ms", "s"), sign), seconds)
 
 
@@ -72,7 +72,9 @@ def summary(report: ReportFields) -> Iterator[tuple[str, str, str]]:
     """Each headline figure: its name, its value and a remark."""
     peak, count = max(report.memory, key=lambda point: point.bytes), len(report.collectives)
     yield "received per device", size(report.bytes_per_device).text, f"in {count} collective{'s' * (count != 1)}"
-    yield "estimated time", _time(report.seconds).text, f"of collectives, on the topology {report.topology}"
+    if report.is_timed:
+        exposed = _share(report.exposed_seconds, report.step_seconds).text
+        yield "forecast step", duration(report.step_seconds).text, f"on {report.topology}; {exposed} is communication"
     yield "peak memory", size(report.peak_bytes).text, f"of live values, at {peak.location}"
     if report.flops_per_device:
         share = _share(report.replicated_flops, report.flops_per_device).text
@@ -89,12 +91,25 @@ def _collectives(report: ReportFields) -> Table:
         rows.append(
             [
                 *(c.kind, ",".join(c.axes), shape, _count(count), _count(c.trips, "" if c.trips_known else "?")),
-                *(size(c.bytes_per_device * count), _time(c.seconds * count)),
+                *(size(c.bytes_per_device * count), duration(c.seconds * count)),
                 Shardings(tuple(index for index in (first.source, first.target) if index is not None)),
                 _reasons([*dict.fromkeys(part.reason for part in c.parts)]),
             ]
         )
-    return Table("Collectives", ("kind", "axes", "shape", "count", "trips", "bytes", "time", "sharding", "why"), rows)
+    columns = ("kind", "axes", "shape", "count", "trips", "bytes", "time", "sharding", "why")
+    kept = [i for i, name in enumerate(columns) if name != "time" or report.is_timed]
+    return Table("Collectives", [columns[i] for i in kept], [[row[i] for i in kept] for row in rows])
+
+
+def _step(report: ReportFields) -> Table:
+    parts = {
+        "matmuls": report.matmul_seconds,
+        "other compute": report.other_compute_seconds,
+        "exposed communication": report.exposed_seconds,
+        "hidden communication": report.hidden_seconds,
+    }
+    rows: list[list[Cell]] = [[name, duration(t), _share(t, report.step_seconds)] for name, t in parts.items()]
+    return Table("Forecast of a step", ("part", "time", "of the step"), rows)
 
 
 def tables(report: ReportFields) -> Iterator[Table]:
@@ -105,9 +120,11 @@ def tables(report: ReportFields) -> Iterator[Table]:
             ("peak memory", diff.peak_bytes, report.peak_bytes),
         ]
         rows: list[list[Cell]] = [[name, size(a), size(b), size(b - a, "+")] for name, a, b in figures]
-        rows.append(
-            ["estimated time", *map(_time, (diff.seconds, report.seconds)), _time(report.seconds - diff.seconds, "+")]
-        )
+        if report.is_timed:
+            times = [("time of collectives", diff.seconds, report.seconds)]
+            if diff.step_seconds is not None:
+                times.append(("forecast step", diff.step_seconds, report.step_seconds))
+            rows += [[name, duration(a), duration(b), duration(b - a, "+")] for name, a, b in times]
         yield Table(f"Compared with {diff.input}", ("figure", "before", "now", "change"), rows)
         rows = [
             [
@@ -117,6 +134,8 @@ def tables(report: ReportFields) -> Iterator[Table]:
             for c in diff.changes
         ]
         yield Table("Changed collectives", ("kind", "axes", "shape", "before", "now", "change", "why"), rows)
+    if report.is_timed:
+        yield _step(report)
     yield _collectives(report)
     rows = [[size(s.bytes_saved), size(s.peak_bytes_added, "+"), [s.text, s.annotation]] for s in report.suggestions]
     yield Table("Suggestions, each checked by planning again", ("saves", "peak memory", "change"), rows)

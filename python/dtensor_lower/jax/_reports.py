@@ -25,7 +25,7 @@ th:first-child, td:first-child, td[colspan] {{ text-align: left }}
 <h1>Programs, costliest first</h1>
 <p>The figures are for one run of a program, on one device.</p>
 <table>
-<tr><th>program<th>collectives<th>bytes received<th>predicted time of the collectives
+<tr><th>program<th>collectives<th>bytes received<th>forecast step, given a topology
 {rows}
 </table>
 </html>
@@ -58,6 +58,7 @@ def _report(program: Program, folder: Path, number: int) -> _Row:
         return _Row(-1, 0, f"<td>{name}<td colspan=3>No report: {html.escape(describe_failure(error))}")
     file = f"{number:04}-{re.sub(r'[^A-Za-z0-9_]', '_', program.name)[:80]}.html"
     (folder / file).write_text(report.to_html(), "utf-8")
-    figures = len(report.collectives), f"{report.bytes_per_device:,.0f}", f"{report.seconds * 1e6:,.1f} µs"
+    time = f"{report.step_seconds * 1e6:,.1f} µs" if report.is_timed else ""
+    figures = len(report.collectives), f"{report.bytes_per_device:,.0f}", time
     cells = f'<td><a href="{file}">{name}</a>' + "".join(f"<td>{figure}" for figure in figures)
-    return _Row(report.seconds, report.bytes_per_device, cells)
+    return _Row(report.step_seconds if report.is_timed else 0, report.bytes_per_device, cells)

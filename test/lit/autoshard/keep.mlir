@@ -3,7 +3,7 @@
 // RUN: dtensor-opt %s --auto-shard=keep=boundary | FileCheck %s --check-prefix=BOUNDARY
 // RUN: dtensor-opt %s --auto-shard='keep=none mesh=data:8' | FileCheck %s --check-prefix=NONE
 
-// REPORT: remark: mesh x:4: a step is predicted to take {{.*}} s, {{[0-9]+}} bytes received and a peak of
+// REPORT: remark: mesh x:4: a step is predicted to take {{[0-9]+}} bytes received and a peak of
 
 // ALL: %arg0: tensor<512x64xf32> {sdy.sharding = #sdy.sharding<@mesh, [{"x"}, {}]>}
 // ALL-SAME: %arg1: tensor<64x32xf32> {sdy.sharding = #sdy.sharding<@mesh, [{}, {}]>}

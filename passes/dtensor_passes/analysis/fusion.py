@@ -1,0 +1,155 @@
+"""Guesses which ops a compiler fuses, and so which values take memory and what each launch reads and writes.
+
+%1 = convert %0         fused into %3
+%2 = exponential %1     fused into %3
+%3 = add %2, %b         a launch that reads %0 and %b, since a dot needs its operands in memory
+%4 = dot %3, %w         a launch that reads %3 and %w
+"""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from dtensor_dialect._jaxlib import ir
+from dtensor_dialect.walk import all_ops
+
+from .flops import MATMULS
+from .sizes import bytes_of
+
+
+def _stablehlo(names: str) -> frozenset[str]:
+    return frozenset(f"stablehlo.{name}" for name in names.split())
+
+
+_RENAMING = _stablehlo("reshape bitcast_convert")
+_SLICING = _stablehlo("slice dynamic_slice gather")
+_STRIDING = _stablehlo("slice dynamic_slice transpose")
+_FUSED = (_RENAMING | _SLICING | _STRIDING) | _stablehlo(
+    """abs add and atan2 broadcast broadcast_in_dim cbrt ceil clamp compare complex concatenate constant convert cosine
+    count_leading_zeros divide exponential exponential_minus_one floor imag iota is_finite log log_plus_one logistic
+    maximum minimum multiply negate not or pad partition_id popcnt power real reduce_precision remainder replica_id
+    reverse round_nearest_afz round_nearest_even rsqrt select shift_left shift_right_arithmetic shift_right_logical
+    sign sine sqrt subtract tan tanh xor"""
+)
+UPDATES = _stablehlo("dynamic_update_slice scatter")
+"""They change their first operand in place."""
+_FUSING = _FUSED | UPDATES | _stablehlo("reduce reduce_window")
+_MAX_FUSED_READS = 32
+
+
+class _Form(enum.IntEnum):
+    """How far a value is from lying in memory."""
+
+    STORED = 0
+    STRIDED = 1
+    """A slice or a transpose of something stored."""
+    COMPUTED = 2
+
+
+class _Source(NamedTuple):
+    form: _Form
+    reads: dict[ir.Value, float]
+    """The bytes of each stored value that it takes to produce this one."""
+
+
+class Launch(NamedTuple):
+    """An op that runs by itself, with those that are fused into it."""
+
+    op: ir.Operation
+    name: str
+    reads: dict[ir.Value, float]
+    """The bytes that it reads of each stored value, in its regions too."""
+    written: float
+
+
+class Sizes(dict[ir.Type, int]):
+    """The bytes of values, worked out once for each type. One that is no static tensor has none."""
+
+    def of(self, value: ir.Value) -> int:
+        if (size := self.get(type_ := value.type)) is None:
+            size = self[type_] = 0 if (found := bytes_of(value)) == math.inf else int(found)
+        return size
+
+
+def launches_of(block: ir.Block, sizes: Sizes) -> list[Launch]:
+    """In program order. The last is the block's terminator."""
+    ops = [view.operation for view in block]
+    names = [op.name for op in ops]
+    operands = [[*op.operands] if name in _FUSING else _inputs(op) for op, name in zip(ops, names)]
+    users = Counter(value for inputs in operands for value in set(inputs))
+    accepted = _accepted_forms(names, operands)
+    sources: dict[ir.Value, _Source] = {}
+    launches = []
+    for op, name, inputs in zip(ops, names, operands):
+        found = [sources.get(value) or _Source(_Form.STORED, {value: sizes.of(value)}) for value in inputs]
+        if name in _FUSED:
+            size = sizes.of(result := op.result)
+            if name in _SLICING:
+                share = min(1, size / max(1, sizes.of(inputs[0])))
+                found[0] = found[0]._replace(reads={value: read * share for value, read in found[0].reads.items()})
+            source = _Source(_form(name, found), _merged(found))
+            if source.form > accepted.get(result, _Form.COMPUTED) or _is_worth_storing(source, size, users[result]):
+                launches.append(Launch(op, name, source.reads, size))
+            else:
+                sources[result] = source
+        elif name in UPDATES:
+            updated = sizes.of(inputs[-1] if name == "stablehlo.scatter" else inputs[1])
+            launches.append(Launch(op, name, dict.fromkeys(found[0].reads, 0.0) | _merged(found[1:]), updated))
+        else:
+            launches.append(Launch(op, name, _merged(found), sum(map(sizes.of, op.results))))
+    return launches
+
+
+def _inputs(op: ir.Operation) -> list[ir.Value]:
+    """Its operands, and the values around it that its regions use."""
+    if not len(op.regions):
+        return list(op.operands)
+    inside = all_ops(op)
+    own = {value for inner in inside for value in inner.results}
+    own.update(value for inner in inside for region in inner.regions for block in region for value in block.arguments)
+    return [*op.operands, *(value for inner in inside[:-1] for value in inner.operands if value not in own)]
+
+
+def _accepted_forms(names: Sequence[str], operands: Sequence[list[ir.Value]]) -> dict[ir.Value, _Form]:
+    """The values that some user cannot compute for itself, and the loosest form that all their users can read."""
+    accepted: dict[ir.Value, _Form] = {}
+    for name, inputs in zip(names, operands):
+        if name in MATMULS:
+            for value in inputs:
+                accepted.setdefault(value, _Form.STRIDED)
+        elif name in UPDATES:
+            accepted[inputs[0]] = _Form.STORED
+        elif name not in _FUSING:
+            accepted.update(dict.fromkeys(inputs, _Form.STORED))
+    return accepted
+
+
+def _form(name: str, operands: Sequence[_Source]) -> _Form:
+    if name == "stablehlo.constant":
+        return _Form.STORED
+    if name in _RENAMING:
+        return operands[0].form
+    return max(operands[0].form, _Form.STRIDED) if name in _STRIDING else _Form.COMPUTED
+
+
+def _merged(sources: Sequence[_Source]) -> dict[ir.Value, float]:
+    if len(sources) == 1:
+        return sources[0].reads
+    reads: dict[ir.Value, float] = {}
+    for source in sources:
+        for value, read in source.reads.items():
+            reads[value] = max(read, reads.get(value, 0))
+    return reads
+
+
+def _is_worth_storing(source: _Source, size: int, users: int) -> bool:
+    """Whether that touches less memory than if each user computed the value again."""
+    if source.form is not _Form.COMPUTED:
+        return False
+    if len(source.reads) > _MAX_FUSED_READS:
+        return True
+    return users > 1 and sum(source.reads.values()) * (users - 1) > size * (users + 1)
