@@ -128,6 +128,5 @@ def _local(op):
             "dynamic_update_slice": update,
             "pad": pad,
             "broadcast_in_dim": broadcast,
-            "bitcast_convert": lambda x: x,  # The bits are only added to zeros, which leaves any number as it is.
         }
     )[name]

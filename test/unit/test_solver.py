@@ -23,7 +23,7 @@ from dtensor_passes.spmd.decide.minimize import Effort, minimize
 from dtensor_passes.spmd.decide.network import Hold, Network, Term
 from dtensor_passes.spmd.decide.prices import Prices
 from dtensor_passes.spmd.decide.problem import Problem
-from dtensor_passes.spmd.decide.repeats import Groups
+from dtensor_passes.spmd.decide.repeats import Repeats
 from sharding_problems import lowered
 
 
@@ -50,7 +50,7 @@ def made_up(seed, pairs=None, lowest=0.5):
 def of_program(text, topology):
     module, mesh = dtensor_lower.parse(text), SdyMesh(Mesh.of({"x": 4}))
     with module.context, ir.Location.unknown():
-        groups = Groups(Problem(read_source(module, "all", 4, 4)), 1000)
+        groups = Repeats(Problem(read_source(module, "all", 4, 4)), 1000)
         prices, units = Prices(TimeModel(topology=topology, mesh=mesh.mesh)), [mesh.axes("x")]
         menus = OpenMenus(units, prices, Restrictions(units))
         return Encoding(groups, choose_greedily(groups, prices), menus, prices).network

@@ -33,7 +33,7 @@ _QUIET_SECONDS = 2
 _TIGHTENINGS, _MARGIN = 3, 0.995
 
 
-class _Attempt(NamedTuple):
+class _Written(NamedTuple):
     """A plan that is written into its graph's module, with the figures of the per-device program that follows."""
 
     mesh: SdyMesh
@@ -78,7 +78,7 @@ class Planner:
         machine = self._topology.name if self._topology.is_machine else None
         return ShardingPlan(self._module, sizes, inputs, outputs, seconds, round(received), peak, gap, machine)
 
-    def _within_budget(self) -> _Attempt:
+    def _within_budget(self) -> _Written:
         """The solver can only estimate the peak, so its limit is scaled by how far off it was the last time."""
         budget, attempts = self._options.memory_budget, [last := self._attempt(None)]
         for tightening in range(_TIGHTENINGS + 1):
@@ -91,7 +91,7 @@ class Planner:
                 break
         return min(attempts, key=lambda attempt: attempt.peak)
 
-    def _attempt(self, limit: int | None) -> _Attempt:
+    def _attempt(self, limit: int | None) -> _Written:
         """The fastest plan whose estimated peak is within `limit`, or else the smallest."""
         found = []
         for index, mesh in enumerate(self._meshes):
@@ -108,7 +108,7 @@ class Planner:
         Writer(solved.plan, mesh).write()
         if self._options.memory_budget is not None:
             solved.plan.graph.module.attributes[BUDGETED] = ir.UnitAttr.get()
-        return _Attempt(mesh, solved, *self._measure(solved.plan.graph.module, mesh))
+        return _Written(mesh, solved, *self._measure(solved.plan.graph.module, mesh))
 
     def _solve(self, mesh: SdyMesh, limit: int | None, deadline: float) -> Solved:
         options = self._options

@@ -39,6 +39,7 @@ class Tensor:
     with_shape: Callable[[Shape], Tensor]
     """The tensor of the same element type and another shape."""
     itemsize: int = field(init=False)
+    _sizes: dict[tuple[Axes, ...], int] = field(default_factory=dict)
     _shards: dict[Sharding, ir.Type] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -52,7 +53,10 @@ class Tensor:
         return found
 
     def shard_bytes(self, sharding: Sharding) -> int:
-        return math.prod(sharding.shard_shape(self.shape)) * self.itemsize
+        found = self._sizes.get(sharding.dims)
+        if found is None:
+            found = self._sizes[sharding.dims] = math.prod(sharding.shard_shape(self.shape)) * self.itemsize
+        return found
 
 
 class Value:

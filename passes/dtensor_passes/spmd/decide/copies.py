@@ -136,7 +136,7 @@ class Copies:
         if sharding.partial and is_idempotent(value, sharding.reduction):
             return self.get(value, sharding.with_partial(()), user)
         choice = self.prices.rebuilder.choice(node, sharding)
-        needed = zip(node.operands, choice.operands) if 0 not in value.shape else ()
+        needed = zip(node.operands, choice.operands) if 0 not in value.shape or not value.depth else ()
         operands = tuple([self.get(operand, own, user) for operand, own in needed])
         copy = self.new(value, choice.results[0])
         self.steps.append(ComputeStep(node, choice, operands, (copy,), _NO_COST))

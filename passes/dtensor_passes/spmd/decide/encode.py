@@ -23,7 +23,7 @@ from .menus import Menu, Menus
 from .network import FIXED, ExactTable, Hold, Labels, Network, PriceTable, Term
 from .prices import Prices
 from .problem import Decision, Kind, Use
-from .repeats import Groups, Net
+from .repeats import Net, Repeats
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,10 +60,15 @@ class _Wiring(NamedTuple):
 
 
 class Encoding:
-    """`current` has a choice for each group, which the menus include."""
+    """`current` has a choice for each group, which the menus include.
 
-    def __init__(self, groups: Groups, current: Sequence[Choice], menus: Menus, prices: Prices) -> None:
-        self._groups, self._prices = groups, prices
+    `holds_shared` says whether the network's peak counts the shared copies while they wait for later users.
+    """
+
+    def __init__(
+        self, groups: Repeats, current: Sequence[Choice], menus: Menus, prices: Prices, holds_shared: bool = True
+    ) -> None:
+        self._groups, self._prices, self._holds_shared = groups, prices, holds_shared
         self._sizes, self._slots = [1], list[_Slot]()
         self._terms: dict[tuple[int, int, PriceTable], int] = {}
         self._weights: list[float] = []
@@ -164,8 +169,7 @@ class Encoding:
     def _running(self, decision: Decision, menu: Menu) -> PriceTable:
         key = menu, decision.is_fused, *[(value.tensor, value.sharding) for value in decision.results]
         if key not in self._tables:
-            costs = [self._prices.running(decision, choice) for choice in menu.choices]
-            prices = np.array([[self._prices.model.price(cost)] for cost in costs if cost is not None])
+            prices = np.array([[self._prices.running_price(decision, choice)] for choice in menu.choices])
             self._tables[key] = ExactTable(prices, np.zeros_like(prices))
         return self._tables[key]
 
@@ -213,9 +217,10 @@ class Encoding:
                 uses = groups.problem.uses[value]
                 holds += [Hold(term, uses[i].position, uses[i].until) for i, term in own]
                 if shared is not None:
-                    holds.append(
-                        Hold(shared, min([uses[i].position for i, _ in own]), max([uses[i].until for i, _ in own]))
-                    )
+                    spans = sorted({(uses[i].position, uses[i].until) for i, _ in own})
+                    if self._holds_shared:
+                        spans = [(spans[0][0], max(until for _, until in spans))]
+                    holds += [Hold(shared, *span) for span in spans]
         return holds
 
 

@@ -16,7 +16,7 @@ from ..rules.rule import Choice
 from .choices import coarsened, independent_part, is_rebuilt, make_choice, unsplit
 from .prices import Prices
 from .problem import Decision, Kind
-from .repeats import Groups
+from .repeats import Repeats
 
 
 class Rank(NamedTuple):
@@ -27,7 +27,7 @@ class Rank(NamedTuple):
     price: float
 
 
-def choose_greedily(groups: Groups, prices: Prices) -> list[Choice]:
+def choose_greedily(groups: Repeats, prices: Prices) -> list[Choice]:
     """A choice for each group."""
     chooser = _Chooser(groups, prices)
     for decision in groups.firsts:
@@ -62,7 +62,7 @@ def _whole(decision: Decision, value: Value) -> Sharding:
 
 
 class _Chooser:
-    def __init__(self, groups: Groups, prices: Prices) -> None:
+    def __init__(self, groups: Repeats, prices: Prices) -> None:
         self._origins, self._prices = groups.problem.origins, prices
         self._chosen: dict[int, Choice] = {}
         self._copies: dict[Value, list[Sharding]] = {}
@@ -135,7 +135,7 @@ class _Chooser:
                     return math.inf, collectives
         if (cost := prices.running(decision, choice)) is None:
             return math.inf, collectives
-        return price + prices.model.price(cost), collectives + cost.collectives
+        return price + prices.running_price(decision, choice), collectives + cost.collectives
 
 
 def _candidates(decision: Decision, held: list[list[Sharding]]) -> Iterator[Choice]:

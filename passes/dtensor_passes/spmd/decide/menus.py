@@ -31,10 +31,12 @@ class Menus:
     """Each menu has every way to place the mesh axes in `units`. All other axes stay where the current choice has them.
 
     A unit goes on one factor of the op or on none, or the op's linear operands stay a pending sum over it. With
-    `divides_work`, no choice repeats matmul work on devices among which the annotations divide it.
+    `divides_work`, no choice repeats matmul work on devices among which the annotations divide it. No op gives a
+    shard of more than `largest` bytes.
     """
 
-    def __init__(self, units: Sequence[Axes], prices: Prices, divides_work: bool) -> None:
+    def __init__(self, units: Sequence[Axes], prices: Prices, divides_work: bool, largest: float = math.inf) -> None:
+        self._largest = largest
         self.units, self._prices, self._divides_work = tuple(units), prices, divides_work
         self._known: dict[Hashable, Menu] = {}
         self._menus: dict[tuple[Choice, ...], Menu] = {}
@@ -68,7 +70,8 @@ class Menus:
         for choice in [pinned] if pinned else self._splits(decision, current, pendings):
             for variant in (choice, coarsened(choice)) if choice.rule.elastic else (choice,):
                 key = variant.operands, variant.results, variant.rule.halo_side
-                if key not in found and self._prices.running(decision, variant) is not None:
+                fits = decision.results[0].tensor.shard_bytes(variant.results[0]) <= self._largest
+                if key not in found and fits and self._prices.running(decision, variant) is not None:
                     found[key] = variant
         if self._divides_work and current.rule.heavy and not pinned:
             share = matmul_flops(node, unsplit(node, current.rule)) / least_tiles(decision)

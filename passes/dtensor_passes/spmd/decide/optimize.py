@@ -14,7 +14,7 @@ from .copies import Sharing
 from .greedy import as_advised, choose_greedily
 from .prices import Prices
 from .problem import Decision, Kind, Problem
-from .repeats import GROUP_LIMIT, Groups
+from .repeats import GROUP_LIMIT, Repeats
 from .rings import Rings
 from .schedule import schedule
 from .search import improve
@@ -23,7 +23,7 @@ from .search import improve
 def decide(graph: Graph, model: CostModel, effort: int, share_limit: int, rings: Rings | None) -> Plan:
     """The same graph gives the same plan in every process. With an `effort` of 0 it is the greedy one."""
     problem, prices = Problem(graph), Prices(model)
-    groups = Groups(problem, GROUP_LIMIT * max(1, effort))
+    groups = Repeats(problem, GROUP_LIMIT * max(1, effort))
     chosen = choose_greedily(groups, prices)
     chosen = improve(
         groups, chosen, prices, graph.names.mesh_axes, effort, divides_work=not isinstance(model, TimeModel)
@@ -34,7 +34,7 @@ def decide(graph: Graph, model: CostModel, effort: int, share_limit: int, rings:
 def decide_unsharded(graph: Graph) -> Plan:
     """The plan in which every device computes everything, whatever the annotations say."""
     problem, prices = Problem(graph), Prices(BYTES)
-    chosen = [_unsharded(decision) for decision in Groups(problem, len(problem.decisions)).firsts]
+    chosen = [_unsharded(decision) for decision in Repeats(problem, len(problem.decisions)).firsts]
     return schedule(problem, chosen, prices, Sharing(0))
 
 

@@ -21,7 +21,7 @@ from .problem import Decision, Kind, Use
 _COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "collective_permute")
 _MAX_HUBS = 6
 _SPREAD_PRICE = 2**-9
-_CARRYING_SHARE = 1 / 64
+_EXCESS_PRICE = 1 / 64
 
 
 class Need(NamedTuple):
@@ -45,12 +45,23 @@ class Prices:
 
     def running(self, decision: Decision, choice: Choice) -> Cost | None:
         """The cost of one run of the op itself; None if it cannot run that way."""
-        if decision.kind is Kind.CARRIED:
-            return _carrying(decision.results[0], choice.results[0])
         key = choice, decision.is_fused, *[value.tensor for value in decision.results[:1]]
         if key not in self._running:
             self._running[key] = self._run(decision, choice)
         return self._running[key]
+
+    def running_price(self, decision: Decision, choice: Choice) -> float:
+        """A shard that is larger than propagation advises takes memory and work that bytes received do not show.
+
+        Each byte of that excess counts as a small part of a byte received, so it must save more than a collective.
+        """
+        cost = self.running(decision, choice)
+        assert cost is not None
+        if not decision.results or (decision.kind is Kind.OP and choice.rule.heavy):
+            return self.model.price(cost)
+        value = decision.results[0]
+        excess = value.tensor.shard_bytes(choice.results[0]) - value.tensor.shard_bytes(value.sharding)
+        return self.model.price(cost._replace(received=cost.received + max(0, excess) * _EXCESS_PRICE))
 
     def _run(self, decision: Decision, choice: Choice) -> Cost | None:
         """A heavy op touches all its tensors, any other its largest. A fused one takes no time to do so."""
@@ -133,12 +144,6 @@ class Prices:
                 price += count * self.nearest(value, held, target)[1].price
                 held.append(target)
         return price
-
-
-def _carrying(value: Value, sharding: Sharding) -> Cost:
-    """Larger shards than are advised take memory for a whole loop, which must save bytes and not only collectives."""
-    size, advised = (value.tensor.shard_bytes(one) for one in (sharding, value.sharding))
-    return Cost(received=max(0, size - advised) * _CARRYING_SHARE, touched=size)
 
 
 def _written(node: Node, choice: Choice) -> list[Transfer]:

@@ -30,7 +30,7 @@ class Net(NamedTuple):
     values: list[Value]
 
 
-class Groups:
+class Repeats:
     """Sets each decision's `group`. `firsts` has each group's first decision, and `runs` how often all of them run."""
 
     def __init__(self, problem: Problem, limit: int) -> None:

@@ -18,7 +18,7 @@ from .menus import Menus
 from .minimize import Effort, ever_smaller, minimize
 from .network import Labels, Network
 from .prices import Need, Prices
-from .repeats import Groups, Net
+from .repeats import Net, Repeats
 
 _SWEEPS, _LEAST_PASSES, _MOST_PASSES, _PATIENCE = 6, 4, 12, 3
 _VARIABLE_PASSES = 4000
@@ -27,15 +27,18 @@ _MEMORY_GROWTH, _NEGLIGIBLE_BYTES = 1.12, 4096
 
 
 def improve(
-    groups: Groups, chosen: list[Choice], prices: Prices, units: Sequence[Axes], effort: int, divides_work: bool
+    groups: Repeats, chosen: list[Choice], prices: Prices, units: Sequence[Axes], effort: int, divides_work: bool
 ) -> list[Choice]:
-    """`units` are the axes of the mesh. The outcome is no dearer than `chosen`, and takes little more memory."""
+    """`units` are the axes of the mesh. The outcome is no dearer than `chosen`, and takes little more memory.
+
+    Gathered copies that wait for later users do not count here, since the schedule keeps those within `share-limit`.
+    """
     pairs = axis_pairs(units)
-    idle, allowance = 0, None
+    idle, allowance, largest = 0, None, _largest_shard(groups, chosen) + _NEGLIGIBLE_BYTES
     for free in itertools.islice(itertools.cycle(pairs), _SWEEPS * effort):
         if idle == len(pairs) or _is_free(groups, chosen, prices):
             break
-        encoding = Encoding(groups, chosen, Menus(free, prices, divides_work), prices)
+        encoding = Encoding(groups, chosen, Menus(free, prices, divides_work, largest), prices, holds_shared=False)
         start, before = encoding.labels(chosen), chosen
         if allowance is None:
             allowance = encoding.network.peak(start)[0] * _MEMORY_GROWTH + _NEGLIGIBLE_BYTES
@@ -43,6 +46,16 @@ def improve(
             chosen = take_cheaper_parts(groups, chosen, encoding.choices(labels), prices)
         idle = idle + 1 if chosen == before else 1
     return chosen
+
+
+def _largest_shard(groups: Repeats, chosen: Sequence[Choice]) -> int:
+    """XLA reorders ops, so that a few very large tensors may be alive together whatever the estimated peak is."""
+    sizes = (
+        value.tensor.shard_bytes(sharding)
+        for decision, choice in zip(groups.firsts, chosen)
+        for value, sharding in zip(decision.operands + decision.results, choice.operands + choice.results)
+    )
+    return max(sizes, default=0)
 
 
 def axis_pairs(units: Sequence[Axes]) -> list[tuple[Axes, ...]]:
@@ -63,7 +76,7 @@ def _proposals(network: Network, start: Labels, effort: int, allowance: float) -
         yield from itertools.islice((labels for labels in tries if network.peak(labels)[0] <= allowance), 1)
 
 
-def take_cheaper_parts(groups: Groups, chosen: list[Choice], proposal: list[Choice], prices: Prices) -> list[Choice]:
+def take_cheaper_parts(groups: Repeats, chosen: list[Choice], proposal: list[Choice], prices: Prices) -> list[Choice]:
     """The changes fall into parts that no value joins, so that each part's saving is its own."""
     part = {group: group for group, (old, new) in enumerate(zip(chosen, proposal)) if old != new}
 
@@ -87,15 +100,13 @@ def take_cheaper_parts(groups: Groups, chosen: list[Choice], proposal: list[Choi
     return [new if g in part and savings[root(g)] > 0 else old for g, (old, new) in enumerate(zip(chosen, proposal))]
 
 
-def total_price(groups: Groups, chosen: Sequence[Choice], prices: Prices) -> float:
+def total_price(groups: Repeats, chosen: Sequence[Choice], prices: Prices) -> float:
     running = sum(_running(groups, group, chosen, prices) for group in range(len(chosen)))
     return running + sum(_serving(net, chosen, prices) for net in groups.nets)
 
 
-def _running(groups: Groups, group: int, chosen: Sequence[Choice], prices: Prices) -> float:
-    cost = prices.running(groups.firsts[group], chosen[group])
-    assert cost is not None
-    return groups.runs[group] * prices.model.price(cost)
+def _running(groups: Repeats, group: int, chosen: Sequence[Choice], prices: Prices) -> float:
+    return groups.runs[group] * prices.running_price(groups.firsts[group], chosen[group])
 
 
 def _needs(net: Net, chosen: Sequence[Choice], prices: Prices) -> list[Need]:
@@ -107,7 +118,7 @@ def _serving(net: Net, chosen: Sequence[Choice], prices: Prices) -> float:
     return len(net.values) * prices.serving(net.values[0], home, _needs(net, chosen, prices)).price
 
 
-def _is_free(groups: Groups, chosen: Sequence[Choice], prices: Prices) -> bool:
+def _is_free(groups: Repeats, chosen: Sequence[Choice], prices: Prices) -> bool:
     """Whether nothing moves at all, so that there is nothing to save."""
     for net in groups.nets:
         home = chosen[net.group].results[net.index]

@@ -59,7 +59,7 @@ class Builder:
 
     def _compute(self, step: ComputeStep, operands: list[ir.Value]) -> Sequence[ir.Value]:
         _, value, sharding = step.results[0]
-        if len(operands) < len(step.node.operands):  # an empty tensor, which needs nothing to be made
+        if value.depth and 0 in value.shape:  # An empty tensor is made from nothing.
             return [self._b.fill(sharding.shard_shape(value.shape), value.tensor.element, 0)]
         results = emit_op(Site(self._b, self._wording, step.node, step.choice, operands))
         if (

@@ -174,10 +174,13 @@ def _scan_signature(function: ir.Operation, texts: dict[str, ir.Operation]) -> b
 
 
 def _shardy_propagation(module: ir.Operation) -> str:
-    """Shardy's pipeline up to where its export begins, which would drop uneven shardings and insert reshards."""
+    """Shardy's pipeline up to where its export begins, which would drop uneven shardings and insert reshards.
+
+    Equal ops are then merged. XLA would merge them later, so a plan must know how long their one result lives.
+    """
     whole = str(native_pipeline("sdy-propagation-pipeline", module.context))
     kept, found, _ = whole.replace(",sdy-save-module", "").partition(f",func.func({_FIRST_OF_EXPORT}")
     if not found or _PROPAGATION not in kept or any(name in kept for name in _LATER_IN_EXPORT):
         advice = "install a jaxlib that dtensor-lower supports"
         raise Error(f"Shardy's pipeline is not the one that is known here; {advice}", module.location)
-    return f"{kept},func.func(sdy-drop-sharding-rules))"
+    return f"{kept},func.func(sdy-drop-sharding-rules,cse))"
