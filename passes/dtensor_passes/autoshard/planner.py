@@ -15,6 +15,7 @@ from ..analysis.forecast import forecast
 from ..analysis.liveness import live_bytes
 from ..analysis.traffic import kernels_of
 from ..lowering.lower_collectives import LowerCollectives
+from ..machine import record_machine, record_spare_bytes
 from ..optimize.optimize_collectives import OptimizeCollectives
 from ..options import TargetName
 from ..planners.topology import TimeModel, Topology
@@ -31,6 +32,7 @@ from .write import Writer
 
 _QUIET_SECONDS = 2
 _TIGHTENINGS, _MARGIN = 3, 0.995
+_SPARE_SHARES = (1, 1 / 3)  # Reordering and combining may each spend the spare bytes.
 
 
 class _Written(NamedTuple):
@@ -82,14 +84,29 @@ class Planner:
         """The solver can only estimate the peak, so its limit is scaled by how far off it was the last time."""
         budget, attempts = self._options.memory_budget, [last := self._attempt(None)]
         for tightening in range(_TIGHTENINGS + 1):
-            if budget is None or last.peak <= budget:
+            if budget is None:
                 return last
+            if last.peak <= budget:
+                return self._with_overlap(last, budget)
             scale = budget / last.peak * _MARGIN**tightening if tightening < _TIGHTENINGS else 0
             limit = int(last.solved.solution.peak * scale)
             attempts.append(last := self._attempt(limit))
             if last.solved.solution.peak > limit:  # the smallest that the solver knows
                 break
         return min(attempts, key=lambda attempt: attempt.peak)
+
+    def _with_overlap(self, attempt: _Written, budget: int) -> _Written:
+        """Lets the partitioner spend the rest of the budget on hiding communication, as far as that proves to fit."""
+        planned, spare = attempt.solved.plan.graph.module, budget - attempt.peak
+        if not self._topology.is_machine:
+            return attempt
+        for share in _SPARE_SHARES:
+            record_spare_bytes(planned, int(spare * share))
+            overlapped = _Written(attempt.mesh, attempt.solved, *self._measure(planned, attempt.mesh))
+            if overlapped.peak <= budget:
+                return overlapped
+        record_spare_bytes(planned, 0)
+        return attempt
 
     def _attempt(self, limit: int | None) -> _Written:
         """The fastest plan whose estimated peak is within `limit`, or else the smallest."""
@@ -108,6 +125,7 @@ class Planner:
         Writer(solved.plan, mesh).write()
         if self._options.memory_budget is not None:
             solved.plan.graph.module.attributes[BUDGETED] = ir.UnitAttr.get()
+        record_machine(solved.plan.graph.module, None)
         return _Written(mesh, solved, *self._measure(solved.plan.graph.module, mesh))
 
     def _solve(self, mesh: SdyMesh, limit: int | None, deadline: float) -> Solved:

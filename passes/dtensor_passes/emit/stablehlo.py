@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -226,6 +226,28 @@ class HloOps(LocalOps):
         return (
             self.op("concatenate", shape, element_of(parts[0]), *parts, dimension=i64(dim)) if parts[1:] else parts[0]
         )
+
+    def counted_loop(
+        self,
+        trips: int,
+        state: Sequence[ir.Value],
+        trip: Callable[[ir.Value, list[ir.Value]], list[ir.Value]],
+        stride: int = 1,
+    ) -> list[ir.Value]:
+        """The state after a loop. `trip` builds the next state from a counter, which goes up from 0, and the last."""
+        operands = [self.index(0), *state]
+        types, loc = [x.type for x in operands], self.loc
+        loop = ir.Operation.create("stablehlo.while", types, operands, regions=2, loc=loc, ip=self.ip)
+        condition, body = (ir.Block.create_at_start(region, types, [loc] * len(types)) for region in loop.regions)
+        with self.at(ir.InsertionPoint(condition)):
+            going = self.compare("LT", condition.arguments[0], self.index(trips * stride))
+            ir.Operation.create("stablehlo.return", [], [going], loc=loc, ip=self.ip)
+        with self.at(ir.InsertionPoint(body)):
+            counter, *before = body.arguments
+            after = trip(counter, before)
+            counter = self.like("add", counter, self.index(stride))
+            ir.Operation.create("stablehlo.return", [], [counter, *after], loc=loc, ip=self.ip)
+        return list(loop.results)[1:]
 
     def leaves(self, x: ir.Value) -> list[ir.Value]:
         """The tensors in a possibly nested tuple."""

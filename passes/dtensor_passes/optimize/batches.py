@@ -12,6 +12,7 @@ import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.walk import all_ops
@@ -25,26 +26,33 @@ _REACH = 8  # ops taken along for each member
 
 
 @dataclass(frozen=True)
-class _InBlock:
+class InBlock:
     """Orders the ops of a block."""
 
     op: ir.Operation
 
-    def __lt__(self, other: _InBlock) -> bool:
+    def __lt__(self, other: InBlock) -> bool:
         return self.op != other.op and self.op.is_before_in_block(other.op)
+
+
+class Adviser(Protocol):
+    """Knows what combining does to a step's time."""
+
+    def is_worth_joining(self, batch: Batch, site: CollectiveSite, at: ir.Operation) -> bool: ...
+    def may_wait(self, op: ir.Operation) -> bool: ...
 
 
 class Batch:
     """The members can all stand at `anchor`, once `settle` has run."""
 
-    def __init__(self, site: CollectiveSite, max_bytes: float) -> None:
+    def __init__(self, site: CollectiveSite, max_bytes: float, adviser: Adviser | None = None) -> None:
         self.members, self.anchor, self._block = [site], site.op, site.op.block
-        self._max_bytes = max_bytes
+        self._max_bytes, self._adviser = max_bytes, adviser
         self._room = max_bytes - size_of(site)
         self._reach = _REACH if max_bytes < math.inf else math.inf
         self._dependent = {site.key}
         self._unexplored = [site.op]
-        self._users: list[_InBlock] = []  # a heap of the dependent ops that have not been passed
+        self._users: list[InBlock] = []  # a heap of the dependent ops that have not been passed
         self._trailing: list[ir.Operation] = []  # those that have, in order
         self._trailing_bytes, self._weighed = 0.0, 0  # the bytes of the operands of so many trailing ops
 
@@ -54,7 +62,10 @@ class Batch:
         source = operand.owner.operation if isinstance(operand, ir.OpResult) else None
         if size_of(site) > self._room or (source is not None and identity(source) in self._dependent):
             return False
-        if source is not None and source.block == self._block and not _InBlock(source) < _InBlock(self.anchor):
+        comes_later = source is not None and source.block == self._block and not InBlock(source) < InBlock(self.anchor)
+        if self._adviser and not self._adviser.is_worth_joining(self, site, op if comes_later else self.anchor):
+            return False
+        if comes_later:
             if not self._pass_users_before(op) or site.key in self._dependent or not self._can_carry_trailing():
                 return False
             self.anchor = op
@@ -68,10 +79,12 @@ class Batch:
         while True:
             while self._unexplored:
                 self._note_users(self._unexplored.pop())
-            if not self._users or not self._users[0] < _InBlock(limit):
+            if not self._users or not self._users[0] < InBlock(limit):
                 return True
             op = self._users[0].op
             if len(self._trailing) >= self._reach * len(self.members) or not _only_computes(op):
+                return False
+            if self._adviser and not self._adviser.may_wait(op):
                 return False
             self._trailing.append(heapq.heappop(self._users).op)
             self._unexplored.append(op)
@@ -90,10 +103,10 @@ class Batch:
                     user = user.parent
                 if block == self._block and identity(user) not in self._dependent:
                     self._dependent.add(identity(user))
-                    heapq.heappush(self._users, _InBlock(user))
+                    heapq.heappush(self._users, InBlock(user))
 
     def settle(self) -> None:
-        behind = [op for op in self._trailing if _InBlock(op) < _InBlock(self.anchor)]
+        behind = [op for op in self._trailing if InBlock(op) < InBlock(self.anchor)]
         for op in reversed(behind):
             op.move_after(self.anchor)
 
@@ -110,11 +123,13 @@ def size_of(site: CollectiveSite) -> float:
     return bytes_of(site.op.operands[0]) * (site.collective.groups.size if site.collective.concat else 1)
 
 
-def batches(sites: Sequence[CollectiveSite], max_bytes: float, max_count: int | None = None) -> Iterator[Batch]:
+def batches(
+    sites: Sequence[CollectiveSite], max_bytes: float, max_count: int | None = None, adviser: Adviser | None = None
+) -> Iterator[Batch]:
     """Batches of two or more of `sites`, which lie in one block. Replace each one before asking for the next."""
-    queue = deque(sorted(sites, key=lambda site: _InBlock(site.op)))
+    queue = deque(sorted(sites, key=lambda site: InBlock(site.op)))
     while len(queue) > 1:
-        batch, passed_over, misses = Batch(queue.popleft(), max_bytes), [], 0
+        batch, passed_over, misses = Batch(queue.popleft(), max_bytes, adviser), [], 0
         while queue and misses < _PATIENCE and len(batch.members) != max_count:
             if batch.join(site := queue.popleft()):
                 misses = 0
@@ -124,5 +139,5 @@ def batches(sites: Sequence[CollectiveSite], max_bytes: float, max_count: int | 
         if len(batch.members) > 1:
             batch.settle()
             yield batch
-            passed_over.sort(key=lambda site: _InBlock(site.op))
+            passed_over.sort(key=lambda site: InBlock(site.op))
         queue.extendleft(reversed(passed_over))

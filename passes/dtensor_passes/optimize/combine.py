@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING
 
 from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.dtensor_spelling import VARIADIC
@@ -19,6 +20,9 @@ from .program import CollectiveProgram, CollectiveSite, attributes_of, inherit
 from .spelling import build_tf, tf_can_spell
 from .sums import merge_scattered_pair
 
+if TYPE_CHECKING:
+    from .timing import Timing
+
 # A combined gather or reduce-scatter holds several unsharded tensors at once, which is what sharding is there to
 # avoid. Beyond a size that never matters, they may take only a share of the memory of the function's arguments.
 _NEGLIGIBLE_BYTES = 4096
@@ -28,8 +32,7 @@ Packer = Callable[[Batch], tuple[ir.Operation, list[ir.Value]]]
 """Builds one collective for a batch, before its anchor, and gives it with each member's result."""
 
 
-def combine_small(program: CollectiveProgram, max_bytes: int) -> None:
-    limits = _Limits(max_bytes)
+def combine_small(program: CollectiveProgram, limits: Limits) -> None:
     for site in program.single("reduce_scatter"):
         while site in program and size_of(site) < limits.of(site) and merge_scattered_pair(program, site):
             pass
@@ -41,18 +44,26 @@ def combine_small(program: CollectiveProgram, max_bytes: int) -> None:
     for sites in (sites for sites in alike.values() if len(sites) > 1):
         in_tf = is_tf_spelled(sites[0].op)
         if not in_tf or tf_can_spell(on_rows(sites[0].collective)):
-            for batch in batches(sites, limits.of(sites[0])):
+            for batch in batches(sites, limits.of(sites[0]), adviser=limits.timing):
                 replace_batch(program, batch, _concatenated if in_tf else _variadic)
 
 
-class _Limits:
-    """The most bytes that a combined collective may have."""
+class Limits:
+    """The most bytes that a combined collective may have.
 
-    def __init__(self, max_bytes: int) -> None:
-        self._max_bytes = max_bytes
+    With `timing`, that follows from the topology, and memory may be spent up to `spare_bytes` as well as `max_bytes`.
+    """
+
+    def __init__(self, max_bytes: int, timing: Timing | None = None, spare_bytes: int = 0) -> None:
+        self._max_bytes, self.timing, self._spare_bytes = max_bytes, timing, spare_bytes
         self._unsharded: dict[ir.Block, float] = {}
 
     def of(self, site: CollectiveSite) -> float:
+        if self.timing is None:
+            return self._for_memory(site)
+        return min(max(_NEGLIGIBLE_BYTES, self.timing.max_bytes(site)), max(self._spare_bytes, self._for_memory(site)))
+
+    def _for_memory(self, site: CollectiveSite) -> float:
         if site.collective.kind == "all_reduce":
             return self._max_bytes
         if (block := site.op.block) not in self._unsharded:

@@ -9,13 +9,17 @@ from dtensor_dialect.reader import is_tf_spelled
 
 from ..lowering.calls import functions_around
 from ..lowering.tensorflow.device_ids import add_device_ids
+from ..machine import recorded_spare_bytes, recorded_topology
 from ..options import ByteSize
+from ..planners.topology import Topology
 from .chains import fuse_chains
-from .combine import combine_small
+from .combine import Limits, combine_small
 from .loops import sink_accumulations
 from .program import CollectiveProgram
 from .redundant import remove_dead, share_duplicates
 from .sums import merge_sums
+
+_COMBINE_BYTES = 256 << 10
 
 
 @dataclass(frozen=True)
@@ -27,13 +31,16 @@ class OptimizeCollectives:
         %2 = add(%0, %1)                   ->    %1 = reduce_scatter(%0) over x
         %3 = all_scatter(%2) over x
 
-    Independent collectives on the same groups are combined up to `combine-bytes` in all; 0 turns that off.
+    combine-bytes: independent collectives on the same groups are combined up to this size; 0 turns that off.
+        By default the topology decides, and without one it is 256KiB.
+    topology: a preset or a JSON file; by default the one that --spmd-partition was given.
     """
 
-    combine_bytes: ByteSize = ByteSize(256 << 10)  # noqa: RUF009
+    combine_bytes: ByteSize | None = None
+    topology: str | None = None
 
     def run(self, module: ir.Module) -> None:
-        program = CollectiveProgram(module)
+        limits, program = self._limits(module), CollectiveProgram(module)
         # A function has the device id for as long as it has a `tf.DTensor*` op, so say so before those go.
         if len(program.dialects) > 1:
             add_device_ids(module, functions_around(s.op for s in program.sites.values() if is_tf_spelled(s.op)))
@@ -45,4 +52,14 @@ class OptimizeCollectives:
         if fuse_chains(program):
             share_duplicates(program)
             remove_dead(program)
-        combine_small(program, self.combine_bytes)
+        combine_small(program, limits)
+
+    def _limits(self, module: ir.Module) -> Limits:
+        topology = Topology.load(self.topology) if self.topology else recorded_topology(module.operation)
+        if self.combine_bytes is not None:
+            return Limits(self.combine_bytes)
+        if topology is None or not topology.is_machine:
+            return Limits(_COMBINE_BYTES)
+        from .timing import Timing  # which loads the partitioner's rules
+
+        return Limits(_COMBINE_BYTES, Timing(topology), recorded_spare_bytes(module.operation))

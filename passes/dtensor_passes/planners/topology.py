@@ -82,6 +82,28 @@ class Topology:
         except (ValueError, RecursionError) as error:
             raise Error(f"cannot use the topology: {error}", name) from None
 
+    @staticmethod
+    def from_text(text: str) -> Topology:
+        """The inverse of `to_text`. Raises ValueError."""
+        return PRESETS.get(text) or _from_json("the recorded topology", json.loads(text, parse_int=float))
+
+    def to_text(self) -> str:
+        """The name of a preset, or else what a file would say."""
+        if PRESETS.get(self.name) == self:
+            return self.name
+        fields = {"version": VERSION, "flops": self.flops, **self.link._asdict()}
+        if self.memory_bandwidth < math.inf:
+            fields["memory_bandwidth"] = self.memory_bandwidth
+        optional = {
+            "axes": {name: link._asdict() for name, link in self.axes},
+            "levels": [{"devices": n, **link._asdict(), "hierarchical": shared} for n, link, shared in self.levels],
+            "flops_by_bits": dict(self.flops_by_bits),
+            "matmul_tile": self.matmul_tile,
+            "launch": self.launch,
+            "achieved": self.achieved._asdict(),
+        }
+        return json.dumps(fields | {key: value for key, value in optional.items() if value})
+
     @property
     def is_machine(self) -> bool:
         """The default topology only ranks plans, so its seconds are not shown to people."""

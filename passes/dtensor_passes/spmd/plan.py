@@ -13,6 +13,7 @@ from typing import NamedTuple, TypeAlias
 from dtensor_dialect.axes import Axes
 from dtensor_dialect.sharding import Sharding
 
+from ..machine import Machine
 from ..planners.cost import Cost
 from ..planners.reshard import PricedRoute
 from .graph import Graph, Node, Value
@@ -92,18 +93,29 @@ class WholeStep(NamedTuple):
 
 
 class RegionStep(NamedTuple):
-    """A loop or a conditional."""
+    """A loop or a conditional. A loop with `counted_trips` takes that many, and has a body but no condition."""
 
     node: Node
     operands: tuple[Copy, ...]
     results: tuple[Copy, ...]
     bodies: tuple[Body, ...]
+    counted_trips: int | None = None
+
+    @property
+    def is_loop(self) -> bool:
+        return self.node.name == "stablehlo.while"
+
+    @property
+    def trips(self) -> int | None:
+        return self.node.trips if self.counted_trips is None else self.counted_trips
 
     @property
     def runs(self) -> tuple[int, ...]:
         """How often each body counts: a loop's for each trip, or once if those are unknown, and the dearest branch."""
-        if self.node.name == "stablehlo.while":
-            return (1, 1) if self.node.trips is None else (self.node.trips + 1, self.node.trips)
+        if self.counted_trips is not None:
+            return (self.counted_trips,)
+        if self.is_loop:
+            return (1, 1) if self.trips is None else (self.trips + 1, self.trips)
         costs = [body.cost for body in self.bodies]
         return tuple(int(index == costs.index(max(costs))) for index in range(len(costs)))
 
@@ -131,6 +143,8 @@ class Ring(NamedTuple):
     """A made-up axis whose coordinate is the current block's index, so that rules treat a block as they do a shard."""
     is_unrolled: bool
     is_bidirectional: bool
+    is_overlapped: bool
+    """Whether each trip's permute and product are independent of each other, which keeps one more block in memory."""
 
 
 class RingStep(NamedTuple):
@@ -174,8 +188,12 @@ class Body(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """`homes` has the sharding in which each value's users find it. Rebuilt values have none."""
+    """`homes` has the sharding in which each value's users find it. Rebuilt values have none.
+
+    A plan that is ordered to hide its communication has the `machine` that this was done for.
+    """
 
     graph: Graph
     body: Body
     homes: Mapping[Value, Sharding]
+    machine: Machine | None = None

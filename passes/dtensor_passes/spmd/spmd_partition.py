@@ -11,6 +11,7 @@ from typing import Literal
 from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.errors import Error, remark
 
+from ..machine import DEFAULT_SPARE_BYTES, Machine, recorded_spare_bytes
 from ..options import ByteSize
 from ..planners.cost import model_for
 from ..planners.topology import Topology, timed
@@ -26,7 +27,7 @@ from .rules import RuleBook
 from .wording import plan_text
 
 _MAX_EFFORT = 100
-_SHARE_LIMIT = ByteSize(1 << 30)
+_SHARE_LIMIT = ByteSize(DEFAULT_SPARE_BYTES)
 
 
 @contextlib.contextmanager
@@ -55,12 +56,14 @@ class SpmdPartition:
     num-partitions: the number of devices; by default what the module says.
     strict: an op that has no rule is an error, instead of being replicated with a warning.
     backend: prices plans by XLA's collectives, or by TensorFlow's kernels for this type of device.
-    topology: a preset or a JSON file; plans then minimise time instead of bytes.
-    share-limit: how many bytes of gathered values a device may keep for later ops.
+    topology: a preset or a JSON file; plans then minimise time instead of bytes, and hide communication.
+    share-limit: how many bytes of gathered values a device may keep for later ops. With a topology it may
+        spend as many again on starting collectives early.
     halo-side: which operand of a convolution is exchanged where both are split along a window.
     random-bits: per-shard splits every rng_bit_generator, whose values then depend on the sharding.
     windowed-threshold: a gather into a dot, or a reduce-scatter out of one, of this many bytes or more
-        becomes a loop of permutes and partial dots. By default 256MiB, unless padding would add 2% to the work.
+        becomes a loop of permutes and partial dots. By default the topology's forecast decides. Without one it is
+        256MiB, unless padding would add 2% to the work.
     windowed-unroll: that loop takes two steps a trip.
     windowed-bidirectional: that loop sends data both ways around the ring.
     windowed-only-if-faster: that loop is used only where the topology predicts that it is faster.
@@ -93,16 +96,21 @@ class SpmdPartition:
         prepared, plans = prepare(module, self.num_partitions), []
         kernels = model_for(self.backend)
         clock = timed(kernels, Topology.load(self.topology), prepared.annotations.mesh)
+        share_limit = 0 if BUDGETED in prepared.module.attributes else self.share_limit
+        machine = None
+        if clock.topology.is_machine:
+            machine = Machine(clock.topology, recorded_spare_bytes(prepared.module, share_limit))
         rings = Rings(
             self.windowed_threshold,
             self.windowed_unroll,
             self.windowed_bidirectional,
-            clock if self.windowed_only_if_faster else None,
+            self.windowed_only_if_faster,
+            clock,
+            machine.spare_bytes if machine else None,
         )
-        share_limit = 0 if BUDGETED in prepared.module.attributes else self.share_limit
         for graph in read_graphs(prepared, RuleBook(self.halo_side, self.random_bits)):
             check_unruled(graph, self.strict)
-            plans.append(decide(graph, clock if self.topology else kernels, self.effort, share_limit, rings))
+            plans.append(decide(graph, clock if self.topology else kernels, self.effort, share_limit, rings, machine))
             if self.print_plan:
                 remark(graph.function.op.location, plan_text(plans[-1]))
         return plans

@@ -18,6 +18,7 @@ from dtensor_lower._pass_manager import PassManager
 from dtensor_passes.analysis.forecast import forecast
 from dtensor_passes.analysis.liveness import live_bytes
 from dtensor_passes.analysis.traffic import Kernel, entry_of, kernels_of
+from dtensor_passes.optimize.optimize_collectives import OptimizeCollectives
 from dtensor_passes.planners.topology import Topology
 from dtensor_passes.spmd.materialize.functions import materialize
 from dtensor_passes.spmd.plan import ComputeStep, MoveStep, Plan, PlanStep, RingStep
@@ -63,7 +64,8 @@ def describe(module: ir.Module, topology: Topology | None, options: dict[str, An
         partitioner = SpmdPartition(topology=topology, **options)  # type: ignore[arg-type]
         manager.add(lambda module: describer.partition(module, partitioner), "spmd-partition")
     with diagnostics_to(diagnostics.append):
-        manager.add(describer.survey).add("optimize-collectives,lower-collectives{target=stablehlo}").run(module)
+        manager.add(describer.survey).add(OptimizeCollectives(topology=topology))  # type: ignore[arg-type]
+        manager.add("lower-collectives{target=stablehlo}").run(module)
     warnings = [str(diagnostic) for diagnostic in diagnostics if diagnostic.severity == "warning"]
     return Described(describer.report(module, warnings), describer.wording, describer.reshards)
 

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
+
 from dtensor_dialect.sharding import Sharding
 
+from ...machine import Machine
 from ...planners.cost import BYTES, CostModel
 from ...planners.topology import TimeModel
 from ..graph import Graph
-from ..plan import Plan
+from ..plan import Plan, RingStep
 from ..rules.rule import Choice
 from .choices import unsplit
 from .copies import Sharing
 from .greedy import as_advised, choose_greedily
+from .overlap import overlap
 from .prices import Prices
 from .problem import Decision, Kind, Problem
 from .repeats import GROUP_LIMIT, Repeats
@@ -20,15 +25,27 @@ from .schedule import schedule
 from .search import improve
 
 
-def decide(graph: Graph, model: CostModel, effort: int, share_limit: int, rings: Rings | None) -> Plan:
-    """The same graph gives the same plan in every process. With an `effort` of 0 it is the greedy one."""
+def decide(
+    graph: Graph, model: CostModel, effort: int, share_limit: int, rings: Rings, machine: Machine | None
+) -> Plan:
+    """The same graph gives the same plan in every process. With an `effort` of 0 it is the greedy one.
+
+    For a `machine`, the steps are ordered to hide the communication.
+    """
     problem, prices = Problem(graph), Prices(model)
     groups = Repeats(problem, GROUP_LIMIT * max(1, effort))
     chosen = choose_greedily(groups, prices)
     chosen = improve(
         groups, chosen, prices, graph.names.mesh_axes, effort, divides_work=not isinstance(model, TimeModel)
     )
-    return schedule(problem, chosen, prices, Sharing(share_limit), rings)
+    write = functools.partial(schedule, problem, chosen, prices, Sharing(share_limit))
+    plan = write(rings)
+    if machine is None:
+        return plan
+    if rings.by_forecast and any(isinstance(step, RingStep) for step, _ in plan.body.walk()):
+        # These loops beat collectives that are fully exposed. Keep those that beat what stays exposed without them.
+        plan = write(dataclasses.replace(rings, hidden=overlap(write(None), machine).hidden))
+    return overlap(plan, machine).plan
 
 
 def decide_unsharded(graph: Graph) -> Plan:

@@ -12,6 +12,7 @@ from dtensor_dialect.sharding import Sharding
 from ...planners.cost import Cost, CostModel, Matmul, Transfer
 from ...planners.reshard import plan_reshard
 from ...planners.steps import Spread
+from ...planners.topology import TimeModel
 from ..graph import Node, Value
 from ..plan import Move
 from ..rules.rule import Choice, matmul_flops
@@ -21,7 +22,7 @@ from .problem import Decision, Kind, Use
 _COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "collective_permute")
 _MAX_HUBS = 6
 _SPREAD_PRICE = 2**-9
-_EXCESS_PRICE = 1 / 64
+_EXCESS_PRICE, _CARRIED_EXCESS_PRICE = 1 / 64, 1 / 2
 
 
 class Need(NamedTuple):
@@ -61,6 +62,9 @@ class Prices:
             return self.model.price(cost)
         value = decision.results[0]
         excess = value.tensor.shard_bytes(choice.results[0]) - value.tensor.shard_bytes(value.sharding)
+        if decision.kind is Kind.CARRIED and isinstance(self.model, TimeModel):
+            # Matmuls hide the gathers inside a loop, but not one before it. A price's unit is the time of a byte.
+            return self.model.price(cost) + max(0, excess) * _CARRIED_EXCESS_PRICE
         return self.model.price(cost._replace(received=cost.received + max(0, excess) * _EXCESS_PRICE))
 
     def _run(self, decision: Decision, choice: Choice) -> Cost | None:
@@ -73,9 +77,7 @@ class Prices:
         if (transfers := choice.rule.traffic(node, choice)) is None:
             return None
         if choice.rule.heavy:
-            elements = tuple(size // max(1, value.tensor.itemsize) for value, size in zip(values, sizes))
-            matmul = Matmul(matmul_flops(node, choice), sum(sizes), 8 * values[0].tensor.itemsize, elements)
-            return self.model.matmul_cost(transfers, matmul)
+            return self.model.matmul_cost(transfers, matmul_for(node, choice))
         if decision.is_fused:
             return self.model.cost(transfers)._replace(touched=max(sizes))
         return self.model.cost(transfers or _written(node, choice), 0, max(sizes))
@@ -144,6 +146,14 @@ class Prices:
                 price += count * self.nearest(value, held, target)[1].price
                 held.append(target)
         return price
+
+
+def matmul_for(node: Node, choice: Choice) -> Matmul:
+    """One device's part of a heavy op."""
+    values = node.operands + node.results
+    sizes = [value.tensor.shard_bytes(sharding) for value, sharding in zip(values, choice.operands + choice.results)]
+    elements = tuple(size // max(1, value.tensor.itemsize) for value, size in zip(values, sizes))
+    return Matmul(matmul_flops(node, choice), sum(sizes), 8 * values[0].tensor.itemsize, elements)
 
 
 def _written(node: Node, choice: Choice) -> list[Transfer]:

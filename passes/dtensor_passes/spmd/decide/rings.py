@@ -8,8 +8,8 @@ The bytes are the same, but the whole of `w`, or of the unreduced result, never 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -26,8 +26,11 @@ from ..plan import ComputeStep, Copy, CutStep, Ring, RingStep
 from ..rules.rule import Choice, Rule, matmul_flops
 from .choices import is_idempotent, is_rebuilt, make_choice
 from .copies import Copies
+from .prices import matmul_for
 
 _THRESHOLD, _MAX_PADDING = 256 << 20, 0.02
+_CLEARLY_FASTER = 0.9
+_STORING_PASSES = 3  # Adding a block to a total reads two buffers and writes one.
 
 
 class _Candidate(NamedTuple):
@@ -40,15 +43,38 @@ class _Candidate(NamedTuple):
     sharding: Sharding
     """In which each device has its own block."""
 
+    @property
+    def block_axes(self) -> Axes:
+        devices = self.sharding.devices
+        return (Axis(devices, ax.count(self.replaced.axes), 0, np.zeros(devices, np.int64)),)
+
+    def block_choice(self, node: Node, whole: Choice, block_axes: Axes) -> Choice:
+        axes = tuple(block_axes if factor == self.factor else own for factor, own in enumerate(whole.axes))
+        return make_choice(node, whole.rule, axes)
+
 
 @dataclass(frozen=True)
 class Rings:
+    """A tensor of `threshold` bytes gets a loop. In a plan that is to be overlapped, the default is the forecast."""
+
     threshold: int | None
     """None for the default, which also spares the loops whose padding would add much work."""
     unroll: bool
     bidirectional: bool
-    clock: TimeModel | None
-    """If given, a loop must be faster than what it replaces."""
+    only_if_faster: bool
+    clock: TimeModel
+    spare_bytes: int | None
+    """Of a plan that is to be overlapped: how much more memory a loop may take than the collective."""
+    hidden: Mapping[Value, float] = field(default_factory=dict)
+    """The share of a value's reshards that other matmuls hide if there is no loop. By default none."""
+
+    @property
+    def is_overlapped(self) -> bool:
+        return self.spare_bytes is not None
+
+    @property
+    def by_forecast(self) -> bool:
+        return self.threshold is None and self.is_overlapped
 
     def step(self, node: Node, choice: Choice, copies: Copies) -> RingStep | None:
         """The loop that replaces the op's largest gather or reduce-scatter, if any is worth it."""
@@ -56,13 +82,15 @@ class Rings:
         if not found:
             return None
         best = max(found, key=lambda one: one.value.tensor.shard_bytes(one.sharding) * ax.count(one.replaced.axes))
-        devices, count = best.sharding.devices, ax.count(best.replaced.axes)
-        block_axes = (Axis(devices, count, 0, np.zeros(devices, np.int64)),)
-        ring = Ring(best.replaced.axes, best.sharding, block_axes, self.unroll, self.bidirectional)
+        ring = Ring(
+            best.replaced.axes, best.sharding, best.block_axes, self.unroll, self.bidirectional, self.is_overlapped
+        )
         return _Blocks(node, ring, copies).step(choice, best)
 
     def _candidates(self, node: Node, choice: Choice, copies: Copies) -> Iterator[_Candidate]:
         threshold, rule = _THRESHOLD if self.threshold is None else self.threshold, choice.rule
+        if self.by_forecast:
+            threshold = 1
         for i, (value, sharding) in enumerate(zip(node.operands, choice.operands)):
             # With a second user, one gather moves fewer bytes than two loops.
             if value.tensor.shard_bytes(sharding) >= threshold and len(value.users) == 1 and not is_rebuilt(value):
@@ -85,14 +113,30 @@ class Rings:
             return False
         if self.threshold is None and -size % blocks > _MAX_PADDING * size:
             return False
-        if self.clock is None:
-            return True
-        # In the loop, each permute overlaps the work on one block.
-        work = self.clock.local_seconds(matmul_flops(node, choice), 0)
-        permute = self.clock.seconds(_permute(candidate))
-        return work / blocks + (blocks - 1) * max(work / blocks, permute) < work + self.clock.seconds(
-            candidate.replaced
-        )
+        if not self.by_forecast:
+            return not self.only_if_faster or self._time_ratio(node, choice, candidate) < 1
+        if _added_bytes(node, choice, candidate) > (self.spare_bytes or 0):
+            return False
+        return self._time_ratio(node, choice, candidate) < _CLEARLY_FASTER
+
+    def _time_ratio(self, node: Node, choice: Choice, candidate: _Candidate) -> float:
+        """The time of the loop, over that of the product and of what is exposed of its collective."""
+        clock, blocks = self.clock, ax.count(candidate.replaced.axes)
+        block, free = candidate.block_choice(node, choice, candidate.block_axes), clock.topology.achieved.overlap
+        storing = clock.local_seconds(0, _STORING_PASSES * node.results[0].tensor.shard_bytes(block.results[0]))
+        product, permute = clock.matmul_seconds(matmul_for(node, block)), clock.seconds(_permute(candidate))
+        loop = product + blocks * storing + (blocks - 1) * max(product + (1 - free) * permute, permute)
+        if self.by_forecast:  # Unlike a permute in a loop, the collective could share its latency with others.
+            loop += clock.seconds(candidate.replaced._replace(operand_bytes=0))
+        exposed = clock.seconds(candidate.replaced) * (1 - free * self.hidden.get(candidate.value, 0))
+        return loop / (clock.matmul_seconds(matmul_for(node, choice)) + exposed)
+
+
+def _added_bytes(node: Node, choice: Choice, candidate: _Candidate) -> int:
+    """The loop holds two travelling blocks and one block's product beside the total, but not the whole tensor."""
+    product = candidate.block_choice(node, choice, candidate.block_axes).results[0]
+    travelling = candidate.value.tensor.shard_bytes(candidate.sharding)
+    return node.results[0].tensor.shard_bytes(product) + travelling * (2 - ax.count(candidate.replaced.axes))
 
 
 def chain_of(step: RingStep) -> list[Node]:
@@ -140,8 +184,7 @@ class _Blocks:
 
     def step(self, whole: Choice, candidate: _Candidate) -> RingStep:
         node, ring, copies = self._node, self._ring, self._copies
-        axes = tuple(ring.block_axes if f == candidate.factor else own for f, own in enumerate(whole.axes))
-        choice = make_choice(node, whole.rule, axes)
+        choice = candidate.block_choice(node, whole, ring.block_axes)
         chain, travelling, arrived = [(node, choice)], None, None
         if candidate.operand is not None:
             chain += self._reduction_after(choice)

@@ -82,6 +82,8 @@ class Builder:
 
     def _regions(self, step: RegionStep, operands: list[ir.Value]) -> list[ir.Value]:
         b, node, loc = self._b, step.node, self._b.loc
+        if step.counted_trips is not None:
+            return b.counted_loop(step.counted_trips, operands, lambda _, state: self.body(step.bodies[0], state))
         types = [copy.value.tensor.shard(copy.sharding) for copy in step.results]
         attributes = {name: node.op.attributes[name] for name in node.op.attributes if name not in node.annotations}
         op = ir.Operation.create(node.name, types, operands, attributes, regions=len(step.bodies), loc=loc, ip=b.ip)

@@ -8,6 +8,7 @@ from dtensor_dialect import hlo_sharding
 from dtensor_dialect._jaxlib import ir, run_native
 
 from ...emit.stablehlo import HloOps, array
+from ...machine import record_machine
 from ..graph import Graph
 from ..plan import Body, Copy, Plan, PlanStep
 from ..read.graphs import is_entry
@@ -36,6 +37,7 @@ def materialize(
     for op in [view.operation for view in module.body][len(functions) :]:
         unshard(op)
     strip_annotations(module.operation)
+    record_machine(module.operation, plans[0].machine)
     module.operation.attributes["mhlo.num_partitions"] = ir.Attribute.parse(f"{graph.devices} : i32")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 
 from dtensor_dialect import axes as ax
@@ -24,7 +25,10 @@ def emit_ring(b: HloOps, wording: Wording, step: RingStep, values: Mapping[int, 
 
 
 class _Loop:
-    """Way 0 goes up the ring, and way 1, in a bidirectional loop, down."""
+    """Way 0 goes up the ring, and way 1, in a bidirectional loop, down.
+
+    In an overlapped loop, way 0 starts its permute and then computes a product that neither needs it nor feeds it.
+    """
 
     def __init__(self, b: HloOps, wording: Wording, step: RingStep, values: Mapping[int, ir.Value]) -> None:
         self._b, self._wording, self._step, self._ring, self._values = b, wording, step, step.ring, values
@@ -43,15 +47,21 @@ class _Loop:
         """Each device adds its share to the block of the result that it holds, and passes that on."""
         b, trips = self._b, self._trips
 
-        def add_and_pass(state: list[ir.Value], way: int, trip: Index) -> None:
-            share, _ = self._block(way, _affine(b, trip, -1, trips[way]), None)
-            state[way] = self._pass(self._combine(state[way], share), 1 - 2 * way)
+        def share(way: int, distance: Index) -> ir.Value:
+            return self._block(way, distance, None)[0]
 
-        sums = self._repeat([b.fill(self._shard, self._element, self._nothing)] * len(trips), trips, add_and_pass)
-        result, _ = self._block(0, 0, None)
-        for x in sums:
-            result = self._combine(result, x)
-        return result
+        def add_and_pass(state: list[ir.Value], way: int, trip: Index) -> None:
+            if way == 0 and self._ring.is_overlapped:
+                state[0] = self._combine(self._pass(state[0], 1), share(0, _affine(b, trip, -1, trips[0] - 1)))
+            else:
+                total = self._combine(state[way], share(way, _affine(b, trip, -1, trips[way])))
+                state[way] = self._pass(total, 1 - 2 * way)
+
+        sums = [b.fill(self._shard, self._element, self._nothing)] * len(trips)
+        if self._ring.is_overlapped:
+            return functools.reduce(self._combine, self._repeat([share(0, trips[0]), *sums[1:]], trips, add_and_pass))
+        sums = self._repeat(sums, trips, add_and_pass)
+        return functools.reduce(self._combine, sums, share(0, 0))
 
     def pass_operand(self, own: ir.Value) -> ir.Value:
         """Each block of the operand gives a block of the result, or a term of all of it."""
@@ -64,12 +74,18 @@ class _Loop:
             return self._combine(total, x) if dim is None else b.update(total, x, starts)
 
         def pass_and_absorb(state: list[ir.Value], way: int, trip: Index) -> None:
-            state[way] = self._pass(state[way], 2 * way - 1)
-            state[-1] = absorb(state[-1], way, _affine(b, trip, 1, 1), state[way])
+            sent, state[way] = state[way], self._pass(state[way], 2 * way - 1)
+            if way == 0 and self._ring.is_overlapped:
+                state[-1] = absorb(state[-1], 0, trip, sent)
+            else:
+                state[-1] = absorb(state[-1], way, _affine(b, trip, 1, 1), state[way])
 
         empty = b.fill([n * self._count if d == dim else n for d, n in enumerate(shard)], self._element, self._nothing)
-        state = [own] * len(self._trips) + [absorb(empty, 0, 0, own)]
-        return b.resize(self._repeat(state, self._trips, pass_and_absorb)[-1], done.shard_shape(value.shape))
+        start = empty if self._ring.is_overlapped else absorb(empty, 0, 0, own)
+        *held, total = self._repeat([own] * len(self._trips) + [start], self._trips, pass_and_absorb)
+        if self._ring.is_overlapped:
+            total = absorb(total, 0, self._trips[0], held[0])
+        return b.resize(total, done.shard_shape(value.shape))
 
     def _block(self, way: int, distance: Index, held: ir.Value | None) -> tuple[ir.Value, ir.Value]:
         """The result for the block that is `distance` places away, and that block's index."""
@@ -114,21 +130,15 @@ class _Loop:
         """Takes `steps[way]` steps each way: in a loop while all ways have enough left, and the rest after it."""
         b, each = self._b, 2 if self._ring.is_unrolled else 1
         looped = min(steps) // each * each
+
+        def trip(counter: ir.Value, state: list[ir.Value]) -> list[ir.Value]:
+            for offset in range(each):
+                for way in range(len(steps)):
+                    step(state, way, _affine(b, counter, 1, offset))
+            return state
+
         if looped:
-            operands = [b.index(0), *state]
-            types = [x.type for x in operands]
-            loop = ir.Operation.create("stablehlo.while", types, operands, regions=2, loc=b.loc, ip=b.ip)
-            condition, body = (ir.Block.create_at_start(region, types, [b.loc] * len(types)) for region in loop.regions)
-            with b.at(ir.InsertionPoint(condition)):
-                going = b.compare("LT", condition.arguments[0], b.index(looped))
-                ir.Operation.create("stablehlo.return", [], [going], loc=b.loc, ip=b.ip)
-            with b.at(ir.InsertionPoint(body)):
-                counter, *state = body.arguments
-                for offset in range(each):
-                    for way in range(len(steps)):
-                        step(state, way, _affine(b, counter, 1, offset))
-                ir.Operation.create("stablehlo.return", [], [_affine(b, counter, 1, each), *state], loc=b.loc, ip=b.ip)
-            state = list(loop.results)[1:]
+            state = b.counted_loop(looped // each, state, trip, each)
         for way, total in enumerate(steps):
             for number in range(looped, total):
                 step(state, way, number)
