@@ -211,3 +211,29 @@ def test_the_forecast_chooses_windowed_einsums(variant, machine):
     plain = report(text, topology, windowed_threshold=1 << 40)
     assert report(text, topology, **variant).step_seconds < 0.9 * plain.step_seconds
     assert "collective_permute" not in collectives(text, topology=machine(latency=1e-4), **variant)
+
+
+@pytest.mark.parametrize("shape", [(64, 512), (61, 509)])
+@pytest.mark.parametrize(
+    ("operand", "result", "stages"),
+    [
+        ((ALL,), (), ["reduce_scatter", "all_reduce", "all_gather"]),
+        ((ALL,), (ALL,), ["reduce_scatter"] * 2),
+        ((None, ALL), (), ["all_gather"] * 2),
+        ((None, "y", "x"), (), ["all_gather"] * 2),
+    ],
+)
+def test_a_collective_is_split_where_the_back_end_runs_one_ring(operand, result, stages, shape, machine):
+    def summed(x):
+        return lax.with_sharding_constraint(x[:, : shape[0], : shape[1]].sum(0), on(*result))
+
+    def hosts(hierarchical):
+        return machine(levels=[{"devices": 4, "bandwidth": 2e8, "hierarchical": hierarchical}])
+
+    text, flat = exported(summed, array((8, 64, 512), *operand)), hosts(False)
+    assert_right(text, topology=flat)
+    if shape == (64, 512):
+        found = report(text, flat).collectives
+        assert [collective.kind for collective in found] == stages
+        assert all(len(collective.axes) == 1 for collective in found)
+        assert len(collectives(text, topology=hosts(True))) == 1

@@ -8,10 +8,13 @@ import pytest
 import device_model
 from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.mesh import Mesh
+from dtensor_passes.lowering import reshards
 from dtensor_passes.lowering.reshards import expand_reshards
 from dtensor_passes.planners.cost import model_for
 from dtensor_passes.planners.exchange import Want, plan_exchange
+from dtensor_passes.planners.links import Level, Link
 from dtensor_passes.planners.reshard import plan_reshard
+from dtensor_passes.planners.topology import TimeModel, Topology
 from reshard_cases import FLAVOURS, Case, module_of, random_case
 
 
@@ -138,3 +141,17 @@ def test_an_exchange_delivers_any_boxes(tight):
             assert np.array_equal(got, whole[tuple(map(slice, low, high))])
         if tight:
             assert not any(any(map(any, block.padding)) for step in exchange.rounds for block in step.blocks)
+
+
+@pytest.mark.parametrize("flavour", FLAVOURS)
+def test_a_plan_for_hosts_with_slow_links_gives_the_right_shards(flavour, monkeypatch):
+    rng, splits = np.random.default_rng(FLAVOURS.index(flavour)), 0
+    topology = Topology("hosts", 1e12, Link(0, 1e9), levels=(Level(2, Link(0, 1e7), hierarchical=False),))
+    for devices in [8, 12, 16] * 15:
+        case, model = random_case(rng, devices, flavour), TimeModel(topology=topology, mesh=Mesh.of({"d": devices}))
+        monkeypatch.setattr(reshards, "model_for", lambda *_, model=model: model)
+        outcome, plan = run(case, rng), plan_reshard(case.shape, *case.shardings, 4, model)
+        assert outcome.collectives == len(plan.transfers) <= 4, case
+        assert outcome.received == pytest.approx(model.cost(plan.transfers).received, abs=0.1), case
+        splits += any(getattr(step, "fast", ()) for step in plan.steps)
+    assert splits or flavour in ("orders", "manual")

@@ -65,7 +65,7 @@ class Planner:
                 warn(self._location, f"the topology describes the axis {quote(name)}, which is not in the mesh")
 
     def plan(self) -> ShardingPlan:
-        mesh, (plan, _), seconds, received, peak = self._within_budget()
+        mesh, (plan, _), seconds, received, peak = self._with_overlap(self._within_budget())
         gap = max(self._gaps, default=None)
         if (budget := self._options.memory_budget) is not None and peak > budget:
             least = "the least that fits" if gap is None else "the least that was found within the time limit"
@@ -84,10 +84,8 @@ class Planner:
         """The solver can only estimate the peak, so its limit is scaled by how far off it was the last time."""
         budget, attempts = self._options.memory_budget, [last := self._attempt(None)]
         for tightening in range(_TIGHTENINGS + 1):
-            if budget is None:
+            if budget is None or last.peak <= budget:
                 return last
-            if last.peak <= budget:
-                return self._with_overlap(last, budget)
             scale = budget / last.peak * _MARGIN**tightening if tightening < _TIGHTENINGS else 0
             limit = int(last.solved.solution.peak * scale)
             attempts.append(last := self._attempt(limit))
@@ -95,13 +93,13 @@ class Planner:
                 break
         return min(attempts, key=lambda attempt: attempt.peak)
 
-    def _with_overlap(self, attempt: _Written, budget: int) -> _Written:
+    def _with_overlap(self, attempt: _Written) -> _Written:
         """Lets the partitioner spend the rest of the budget on hiding communication, as far as that proves to fit."""
-        planned, spare = attempt.solved.plan.graph.module, budget - attempt.peak
-        if not self._topology.is_machine:
+        planned, budget = attempt.solved.plan.graph.module, self._options.memory_budget
+        if budget is None or attempt.peak > budget or not self._topology.is_machine:
             return attempt
         for share in _SPARE_SHARES:
-            record_spare_bytes(planned, int(spare * share))
+            record_spare_bytes(planned, int((budget - attempt.peak) * share))
             overlapped = _Written(attempt.mesh, attempt.solved, *self._measure(planned, attempt.mesh))
             if overlapped.peak <= budget:
                 return overlapped

@@ -7,7 +7,8 @@ The planner builds a few routes and takes the cheapest that fits in memory:
 - one all-to-all that gets the tile sizes right, one permute that gets the owners right, then one gather.
 
 Pending reductions complete first, on as small a piece as the devices allow. Where uneven tiles do not line up,
-each route is also tried between two shifts of the tiles' borders.
+each route is also tried between two shifts of the tiles' borders. Where some links are slower than others, it is also
+tried with its collectives split, so that less crosses those.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from dtensor_dialect import axes as ax
@@ -30,6 +31,7 @@ from .steps import Defer, Permute, Retile, Shuffle, Spread, Step, nests
 MAX_COLLECTIVES = 4
 PADDING_SLACK = 1.25  # by which an uneven tensor's buffers may exceed the larger shard, if that saves bytes
 _MAX_WAYPOINTS = 6
+_LONG_MESSAGE = 1 << 30
 
 Route = tuple[Step, ...]
 
@@ -71,6 +73,8 @@ def plan_reshard(
 
     # Planning a permute takes long, so a route is priced in full only while its lower bound could still win.
     routes = dict.fromkeys([*_routes(shape, source, target), *_retiled(shape, source, target)])
+    for fast in _fast_axes(source.tiled + source.partial, model):
+        routes |= dict.fromkeys([split for route in routes for split in _split_at_slow_links(route, fast)])
     hopes = [(rank(route, [t for step in route for t in step.least_transfers(itemsize)]), route) for route in routes]
     best = None
     for hope, route in sorted(hopes, key=lambda pair: pair[0]):
@@ -82,6 +86,26 @@ def plan_reshard(
             best = found, PricedRoute(route, tuple(transfers), model.total(transfers))
     assert best
     return best[1]
+
+
+def _fast_axes(axes: Axes, model: CostModel) -> list[Axes]:
+    """For each speed that the links along the axes have, but the lowest, the axes that are at least that fast."""
+    seconds = [model.seconds(Transfer("collective_permute", (axis,), _LONG_MESSAGE)) for axis in axes]
+    return [tuple(a for a, own in zip(axes, seconds) if own <= limit) for limit in sorted(set(seconds))[:-1]]
+
+
+def _split_at_slow_links(route: Route, fast: Axes) -> Iterator[Route]:
+    """The route with its gathers and reduce-scatters in two stages, and then also its all-reduce in three."""
+    route = tuple(replace(step, fast=fast) if isinstance(step, Shuffle) else step for step in route)
+    yield route
+    for index, step in enumerate(route):
+        if isinstance(step, Shuffle) and (reduced := dict(step.stages).get("all_reduce")):
+            inside, shape, after = tuple(axis for axis in reduced if axis in fast), step.shape, step.after
+            if not step.shape or any(step.lost) or len(inside) == len(reduced):
+                continue
+            if (scattered := _parked(shape, after, after, inside, _roomy(shape, after, after)[0])) != after:
+                halves = Shuffle(shape, step.before, scattered, fast), Shuffle(shape, scattered, after)
+                yield (*route[:index], *halves, *route[index + 1 :])
 
 
 def _retiled(shape: Shape, source: Sharding, target: Sharding) -> Iterator[Route]:

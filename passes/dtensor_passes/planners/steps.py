@@ -51,7 +51,12 @@ class Shuffle(Step):
     In this order: an axis gained from nowhere is a local slice; gained from the partial axes, a
     reduce-scatter; no longer partial, an all-reduce; gained from another dimension, an all-to-all;
     lost, an all-gather. Each of the four is at most one collective, however many dimensions take part.
+
+    But a reduce-scatter or a gather along both `fast` axes and others is two, so that the slow links carry the small
+    end: the reduce-scatter starts along the fast axes, and the gather ends along them.
     """
+
+    fast: Axes = ()
 
     @functools.cached_property
     def gained(self) -> list[Axes]:
@@ -64,12 +69,15 @@ class Shuffle(Step):
     @functools.cached_property
     def stages(self) -> list[tuple[str, Axes]]:
         gained, lost, partial = sum(self.gained, ()), sum(self.lost, ()), self.before.partial
+        scattered, gathered = tuple(a for a in gained if a in partial), tuple(a for a in lost if a not in gained)
         stages = [
             ("all_scatter", tuple(a for a in gained if a not in lost and a not in partial)),
-            ("reduce_scatter", tuple(a for a in gained if a in partial)),
+            ("reduce_scatter", tuple(a for a in scattered if a in self.fast)),
+            ("reduce_scatter", tuple(a for a in scattered if a not in self.fast)),
             ("all_reduce", tuple(a for a in partial if a not in gained and a not in self.after.partial)),
             ("all_to_all", tuple(a for a in gained if a in lost)),
-            ("all_gather", tuple(a for a in lost if a not in gained)),
+            ("all_gather", tuple(a for a in gathered if a not in self.fast)),
+            ("all_gather", tuple(a for a in gathered if a in self.fast)),
         ]
         return [(kind, axes) for kind, axes in stages if axes]
 
@@ -91,6 +99,8 @@ class Shuffle(Step):
                 found.append(Transfer(kind, axes, size))
             if kind in ("all_scatter", "reduce_scatter"):
                 size //= ax.count(axes)
+            elif kind == "all_gather":
+                size *= ax.count(axes)
         return found
 
     def describe(self) -> str:
