@@ -14,14 +14,15 @@ from dtensor_dialect.errors import Error, remark
 from ..machine import DEFAULT_SPARE_BYTES, Machine, recorded_spare_bytes
 from ..options import ByteSize
 from ..planners.cost import model_for
-from ..planners.topology import Topology, timed
+from ..planners.topology import TimeModel, Topology, timed
 from .decide.optimize import decide
 from .decide.rings import Rings
+from .graph import Graph
 from .materialize.functions import materialize
 from .plan import Plan
-from .read.annotations import BUDGETED
+from .read.annotations import BUDGETED, PLANNED
 from .read.graphs import read_graphs
-from .read.prepare import prepare
+from .read.prepare import Prepared, prepare
 from .read.unruled import check_unruled
 from .rules import RuleBook
 from .wording import plan_text
@@ -67,6 +68,9 @@ class SpmdPartition:
     windowed-unroll: that loop takes two steps a trip.
     windowed-bidirectional: that loop sends data both ways around the ring.
     windowed-only-if-faster: that loop is used only where the topology predicts that it is faster.
+    pipeline: a loop over stacked layers that are split along a mesh axis becomes a pipeline over that axis.
+    microbatches: how many go through such a pipeline. By default the topology's forecast chooses, or without a
+        topology there are at least 2(stages - 1), where the batch allows.
     effort: how long to search for a plan that moves less. 0 takes the greedy plan; 2 searches about twice as long as 1.
     print-plan: prints each op's choice and each reshard, with its cost and its reason, as a remark.
     """
@@ -84,6 +88,8 @@ class SpmdPartition:
     random_bits: Literal["exact", "per-shard"] = "exact"
     effort: int = 1
     print_plan: bool = False
+    pipeline: bool = True
+    microbatches: int | None = None
 
     def run(self, module: ir.Module) -> None:
         with module.operation.location, _collector_paused():
@@ -93,6 +99,8 @@ class SpmdPartition:
         """Reads the module, which stays as it is, and decides for each of its entry functions."""
         if not 0 <= self.effort <= _MAX_EFFORT:
             raise Error(f"effort is {self.effort}; expected 0 to {_MAX_EFFORT}", module.operation.location)
+        if self.microbatches is not None and self.microbatches < 1:
+            raise Error(f"microbatches is {self.microbatches}; expected 1 or more", module.operation.location)
         prepared, plans = prepare(module, self.num_partitions), []
         kernels = model_for(self.backend)
         clock = timed(kernels, Topology.load(self.topology), prepared.annotations.mesh)
@@ -108,9 +116,31 @@ class SpmdPartition:
             clock,
             machine.spare_bytes if machine else None,
         )
-        for graph in read_graphs(prepared, RuleBook(self.halo_side, self.random_bits)):
+        for graph in self._graphs(module, prepared, clock if self.topology else None):
             check_unruled(graph, self.strict)
             plans.append(decide(graph, clock if self.topology else kernels, self.effort, share_limit, rings, machine))
             if self.print_plan:
                 remark(graph.function.op.location, plan_text(plans[-1]))
         return plans
+
+    def _graphs(self, module: ir.Module, prepared: Prepared, clock: TimeModel | None) -> list[Graph]:
+        """Of the module, or of its pipelined form. What auto-sharding has planned is left as it was planned."""
+        rules = RuleBook(self.halo_side, self.random_bits)
+        graphs = read_graphs(prepared, rules)
+        if self.pipeline and PLANNED not in prepared.module.attributes and any(map(_reads_split_layers, graphs)):
+            from .pipeline.rewrite import make_pipelines  # Most programs need not load it.
+
+            if pipelined := make_pipelines(module, self.num_partitions, self.microbatches, clock=clock):
+                return read_graphs(prepare(pipelined, self.num_partitions), rules)
+        return graphs
+
+
+def _reads_split_layers(graph: Graph) -> bool:
+    """A quick test that passes over most programs: whether some loop takes single elements of a split dimension."""
+    for loop in graph.body.nodes:
+        for node in (node for region in loop.regions for node in region.walk()):
+            if node.name == "stablehlo.dynamic_slice" and not node.manual:
+                stack, layer = node.operands[0], node.results[0]
+                if any(axes and size == 1 for axes, size in zip(stack.sharding.dims, layer.shape)):
+                    return True
+    return False

@@ -19,6 +19,7 @@ from dtensor_lower.runtime.isolation import call_isolated
 from dtensor_lower.runtime.jobs import Execute, Job, run_all
 from dtensor_passes.lowering.calls import main_function
 from dtensor_passes.spmd.graph import Value
+from dtensor_passes.spmd.read.annotations import PIPELINE
 from dtensor_passes.spmd.spmd_partition import SpmdPartition
 
 from .compare import Expected, first_mismatch, why_blank
@@ -76,10 +77,12 @@ class Verifier:
             message = f"the program has {ops.devices} devices; at most {MAX_RUN_DEVICES} can be run"
             raise Error(message, module.operation.location)
         # A manual region has no unsharded meaning, so XLA's own partitioned run is the reference.
-        # The parts of an unreduced value are manual too, but their sum has one.
-        unreduced = {axis for value in ops.values for axis in value.sharding.partial}
-        self._is_manual = any(not unreduced.issuperset(value.sharding.manual) for value in ops.values) or any(
-            node.op.name == "sdy.manual_computation" or "SPMDShardToFullShape" in node.label for node in ops.body.walk()
+        # The parts of an unreduced value and the stages of a pipeline are manual too, but they have one.
+        borders = [n for n in ops.body.walk() if n.op.name == "sdy.manual_computation" or "ShardToFullShape" in n.label]
+        meaningful = {axis for value in ops.values for axis in value.sharding.partial}
+        meaningful |= {axis for node in borders if PIPELINE in node.op.attributes for axis in node.manual}
+        self._is_manual = any(not meaningful.issuperset(value.sharding.manual) for value in ops.values) or any(
+            PIPELINE not in node.op.attributes for node in borders
         )
 
     def run(self, inputs: Sequence[Any] | None, max_bytes: int) -> Verification:

@@ -24,6 +24,8 @@ BUDGETED = "dtensor.budgeted"
 """Marks a module whose constraints say which gathered values are kept for later ops, so that no others are."""
 PLANNED, CHOICE = "dtensor.planned", "dtensor.choice"
 """Mark a module that auto-sharding wrote, and the choice that it made for an op."""
+PIPELINE = "dtensor.pipeline"
+"""Marks the manual region of a pipeline, and on the loop over its ticks gives its stages, micro-batches and rounds."""
 
 
 class Annotation(NamedTuple):

@@ -17,7 +17,7 @@ from ..graph import COPY, Node, Region, Tensor, Value
 from ..rules import RuleBook, has_rule
 from ..rules.elementwise import aligned
 from ..rules.placement import PLACEMENTS
-from .annotations import HLO, SDY, WRITTEN, Annotation, unspecified_dims
+from .annotations import HLO, PIPELINE, SDY, WRITTEN, Annotation, unspecified_dims
 from .borders import ENTER, LEAVE, border
 from .combiners import read_combiners
 from .op_attributes import OpAttributes
@@ -44,6 +44,8 @@ class Reader:
         self.devices = prepared.annotations.devices
         self.symbols = ir.SymbolTable(prepared.module)
         self.nodes: list[Node] = []
+        self.scope: Scope = {}
+        """The values of the function that was read last."""
         self.manual: Axes = ()
         self._tensors: dict[ir.Type, tuple[Tensor, Sharding]] = {}
         self._types = Tensors()
@@ -78,7 +80,8 @@ class Reader:
         try:
             arguments = [self._value(argument.type, None) for argument in block.arguments]
             signature.annotate_arguments(arguments)
-            returned = self._block(block, dict(zip(block.arguments, arguments)))
+            self.scope = dict(zip(block.arguments, arguments))
+            returned = self._block(block, self.scope)
             if len(flatten(returned)) != len(returned) or any(isinstance(tree, list) for tree in returned):
                 raise ValueError("returns a tuple; flatten it first")
             terminator = block.operations[len(block.operations) - 1].operation
@@ -345,10 +348,13 @@ class Reader:
         returned = self._block(block, dict(zip(block.arguments, arguments)))
         self.manual = outside
         leaving = self.annotations.read(op.attributes["out_shardings"], _ranks(returned), outside)
-        return [
+        results = [
             self._leave(op, value, result.type, annotation, inside)
             for value, result, annotation in zip(returned, op.results, leaving)
         ]
+        for value in arguments + results if PIPELINE in op.attributes else ():  # No user has asked for these shardings.
+            value.bound, value.open = False, None
+        return results
 
     def _enter(
         self, op: ir.Operation, value: Value, type_: ir.Type, outside: Sharding, inside: Annotation | None

@@ -45,7 +45,7 @@ _BILINEAR = _ops("multiply dot dot_general convolution")
 _IDENTITY_CALLS = ("LayoutConstraint", *PLACEMENTS)
 
 
-def _linear_operands(node: Node, reduction: str) -> list[Sequence[int]]:
+def linear_operands(node: Node, reduction: str) -> list[Sequence[int]]:
     """The sets of operands that may be parts together, for the result to be a part of the same reduction."""
     name, everything = node.name, range(len(node.operands))
     if name in _OF_FIRST_OPERAND:
@@ -130,7 +130,7 @@ def _wanted_as_parts(body: Region) -> set[Value]:
                 if (initial and _declared(initial)) or not wanted.isdisjoint([*arguments, *returned, result]):
                     wanted.update([*arguments, *returned, result], [initial] if initial else [])
             if len(node.results) == 1 and node.results[0] in wanted:
-                linear = (some for reduction in _COMBINERS for some in _linear_operands(node, reduction))
+                linear = (some for reduction in _COMBINERS for some in linear_operands(node, reduction))
                 wanted.update(node.operands[i] for some in linear for i in some)
     return wanted
 
@@ -193,7 +193,7 @@ class _Rewriter:
             return None, ()
         if set(kind.axes) & set(result.sharding.manual if node.name == ENTER else ()):
             return None, ()  # The region takes the parts, or their sum, by its own border.
-        linear = next((some for some in _linear_operands(node, kind.reduction) if set(held) <= set(some)), ())
+        linear = next((some for some in linear_operands(node, kind.reduction) if set(held) <= set(some)), ())
         types = (node.operands[i].tensor.dtype for i in linear)
         if not linear or not all(_converts_parts(old, result.tensor.dtype, kind.reduction) for old in types):
             return None, ()

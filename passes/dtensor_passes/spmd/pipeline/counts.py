@@ -1,0 +1,88 @@
+"""Chooses a loop's batch, if it has several, and the number of its micro-batches."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from dtensor_dialect import axes as ax
+from dtensor_dialect.walk import all_ops
+
+from ...planners.cost import Matmul, Transfer
+from ...planners.topology import TimeModel
+from ..decide.choices import unsplit
+from ..graph import Value
+from .batch import Batch
+from .loops import LayerLoop
+from .schedule import Schedule, by_bubble, by_time, with_count
+from .source import FlatFunction
+from .stages import StageAxes
+
+
+class CountOptions(NamedTuple):
+    microbatches: int | None = None
+    data_shards: int | None = None
+    """Among how many devices a micro-batch's rows will be split; by default as the annotations say."""
+    clock: TimeModel | None = None
+
+
+def choose_schedule(
+    function: FlatFunction, loop: LayerLoop, stages: StageAxes, batches: list[Batch], options: CountOptions
+) -> tuple[Batch, Schedule]:
+    """Takes the first batch that has enough rows, or else the one that has the most."""
+    wanted = options.microbatches or 2 * (stages.count - 1)
+    found = []
+    for batch in batches:
+        shards = math.gcd(batch.size, options.data_shards or _data_shards(function, loop, stages, batch))
+        found.append((batch, Schedule(stages.count, loop.rounds.trips, 1, batch.size, shards)))
+    batch, schedule = max(found, key=lambda pair: min(wanted, pair[1].rows))
+    if options.microbatches:
+        return batch, with_count(schedule, options.microbatches)
+    if options.clock:
+        return batch, by_time(schedule, _tick_time(function, loop, stages, batch, options.clock))
+    return batch, by_bubble(schedule)
+
+
+def _data_shards(function: FlatFunction, loop: LayerLoop, stages: StageAxes, batch: Batch) -> int:
+    """Among how many devices of a stage the carried values' rows are split."""
+    counts = [1]
+    for state in loop.carried:
+        if rows := batch.rows.get(state.argument):
+            axes = function.values[state.argument].sharding.dims[rows.dim]
+            counts.append(ax.count(tuple(axis for axis in axes if axis not in stages.axes)))
+    return max(counts)
+
+
+def _tick_time(
+    function: FlatFunction, loop: LayerLoop, stages: StageAxes, batch: Batch, clock: TimeModel
+) -> Callable[[float], float]:
+    """The seconds of a tick, by the micro-batch's share of the batch.
+
+    Small micro-batches shrink the bubble. But each tick reads all weights, adds to all their gradients, starts all
+    kernels and waits for a permute, however few its rows.
+    """
+    nodes = [function.nodes[op] for top in loop.ops for op in all_ops(top) if op in function.nodes]
+    heavy = [node for node in nodes if node.rules and node.rules[0].heavy]
+    devices = function.names.devices // stages.count
+
+    def elements(value: Value) -> int:
+        return math.prod(value.sharding.shard_shape(value.shape))
+
+    def seconds(share: float) -> float:
+        layer = 0.0
+        for node in heavy:
+            cut, values = batch.cuts.get(node.op), node.operands + node.results
+            places = cut.operands + cut.results if cut else [None] * len(values)
+            sizes = [math.ceil(elements(value) * (share if rows else 1)) for value, rows in zip(values, places)]
+            flops = node.rules[0].flops(node, unsplit(node, node.rules[0])) * (share if cut else 1) / devices
+            touched = sum(size * value.tensor.itemsize for size, value in zip(sizes, values))
+            layer += clock.matmul_seconds(Matmul(flops, touched, 8 * values[0].tensor.itemsize, tuple(sizes)))
+        sums = (function.values[stack.layer] for stack in loop.writes if stack.layer in batch.sums)
+        layer += clock.local_seconds(0, sum(2 * max(4, value.tensor.itemsize) * elements(value) for value in sums))
+        sent = [function.values[state.argument] for state in loop.carried if state.argument in batch.rows]
+        size = math.ceil(share * sum(value.tensor.itemsize * elements(value) for value in sent))
+        permute = clock.seconds(Transfer("collective_permute", stages.axes, size))
+        return layer * loop.layers.trips / stages.count + permute
+
+    return seconds

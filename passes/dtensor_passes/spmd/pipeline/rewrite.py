@@ -1,0 +1,96 @@
+"""Turns each loop over layers that are split into stages into a pipeline. The module keeps its global shapes.
+
+while i < 8:                        sdy.manual_computation(%x, %weights) manual_axes={"stage"}
+    x = layer(x, weights[i])   ->       while tick < 11:
+                                            x = layer(new micro-batch or x, own weights)
+                                            x = collective_permute(x)
+
+loops.py     what the loop reads, writes and carries       counts.py   how many micro-batches
+stages.py    which mesh axes are the stages                ticks.py    the schedule, as IR
+batch.py     which factor is the batch                     layer.py    one layer on one micro-batch
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from dtensor_dialect._jaxlib import ir
+from dtensor_dialect.axes import Axes
+from dtensor_dialect.errors import describe_location, remark
+from dtensor_dialect.sdy_sharding import SdyMesh
+from dtensor_dialect.walk import is_unused
+
+from ...planners.topology import TimeModel
+from ..graph import Node, Region
+from .batch import find_batches
+from .counts import CountOptions, choose_schedule
+from .loops import LayerLoop, layer_loops
+from .source import FlatFunction, Refusal, finish, read_flat
+from .stages import find_stage_axes, propagate_up_to, split_layers
+from .ticks import Pipeline, build_pipeline
+
+
+def make_pipelines(
+    module: ir.Module,
+    devices: int | None = None,
+    microbatches: int | None = None,
+    data_shards: int | None = None,
+    clock: TimeModel | None = None,
+) -> ir.Operation | None:
+    """A new module, or None if no loop becomes a pipeline. A remark says why a loop over split layers does not."""
+    prepared, functions = read_flat(module, devices)
+    symbols = ir.SymbolTable(prepared.module)
+    meshes = {name: mesh for name, mesh in prepared.annotations.meshes.items() if name in symbols}
+    options, pipelines = CountOptions(microbatches, data_shards, clock), list[Pipeline]()
+    for function in functions:
+        pipelines += _Finder(function, meshes, options).pipelines_in(function.body)
+    if not pipelines:
+        return None
+    replacements = [build_pipeline(pipeline) for pipeline in pipelines]
+    for old, new in (pair for found in replacements for pair in found.items()):
+        old.replace_all_uses_with(new)
+    for pipeline in pipelines:
+        assert all(map(is_unused, pipeline.loop.op.results))
+        pipeline.loop.op.erase()
+    finish(prepared.module)
+    return prepared.module
+
+
+class _Finder:
+    def __init__(self, function: FlatFunction, meshes: dict[str, SdyMesh], options: CountOptions) -> None:
+        self._function, self._meshes, self._options = function, meshes, options
+        self._taken: set[Axes] = set()
+
+    def pipelines_in(self, region: Region) -> Iterator[Pipeline]:
+        for node in region.nodes:
+            if node.name == "stablehlo.while" and (pipeline := self._pipeline(node)):
+                self._taken.add(pipeline.stages.axes)
+                yield pipeline
+            else:
+                for inner in node.regions:
+                    yield from self.pipelines_in(inner)
+
+    def _pipeline(self, node: Node) -> Pipeline | None:
+        function = self._function
+        forms = layer_loops(function, node.op) if all(x in function.values for x in node.op.results) else []
+        if forms:
+            propagate_up_to(function, node.op)
+        for loop in (form for form in forms if split_layers(function, form)):
+            try:
+                return self._planned(loop)
+            except Refusal as refusal:
+                if len(loop.blocks) == 1:  # Of two nested loops, the inner one is tried again by itself.
+                    _explain(loop, refusal)
+        return None
+
+    def _planned(self, loop: LayerLoop) -> Pipeline:
+        stages = find_stage_axes(self._function, loop, self._meshes, self._taken)
+        batches = find_batches(self._function, loop)
+        batch, schedule = choose_schedule(self._function, loop, stages, batches, self._options)
+        return Pipeline(self._function, loop, batch, stages, schedule)
+
+
+def _explain(loop: LayerLoop, refusal: Refusal) -> None:
+    place = describe_location(refusal.op.location) if refusal.op else None
+    cause = f"{refusal} (at {place})" if place else str(refusal)
+    remark(loop.op.location, f"this loop fetches each layer instead of becoming a pipeline, because {cause}")
