@@ -20,7 +20,7 @@ from dtensor_passes.planners.topology import TimeModel, Topology
 from dtensor_passes.spmd.decide.encode import Encoding
 from dtensor_passes.spmd.decide.greedy import choose_greedily
 from dtensor_passes.spmd.decide.minimize import Effort, minimize
-from dtensor_passes.spmd.decide.network import Hold, Network, Term
+from dtensor_passes.spmd.decide.network import Network, Term
 from dtensor_passes.spmd.decide.prices import Prices
 from dtensor_passes.spmd.decide.problem import Problem
 from dtensor_passes.spmd.decide.repeats import Repeats
@@ -44,13 +44,13 @@ def made_up(seed, pairs=None, lowest=0.5):
     sizes = [1, *rng.integers(2, 4, 5).tolist()]
     pairs = pairs or rng.integers(0, len(sizes), (14, 2)).tolist()
     terms = [Term(a, b, Underestimated(rng, (sizes[a], sizes[b]), lowest), int(rng.integers(1, 4))) for a, b in pairs]
-    return Network(sizes, terms, [Hold(i, *sorted(rng.integers(0, 6, 2).tolist())) for i in range(len(terms))])
+    return Network(sizes, terms, [(i, *sorted(rng.integers(0, 6, 2).tolist())) for i in range(len(terms))])
 
 
 def of_program(text, topology):
     module, mesh = dtensor_lower.parse(text), SdyMesh(Mesh.of({"x": 4}))
     with module.context, ir.Location.unknown():
-        groups = Repeats(Problem(read_source(module, "all", 4, 4)), 1000)
+        groups = Repeats(Problem(read_source(module, "all", 4, 4)), 1)
         prices, units = Prices(TimeModel(topology=topology, mesh=mesh.mesh)), [mesh.axes("x")]
         menus = OpenMenus(units, prices, Restrictions(units))
         return Encoding(groups, choose_greedily(groups, prices), menus, prices).network

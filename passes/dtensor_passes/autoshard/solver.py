@@ -13,7 +13,7 @@ from ..spmd.decide.encode import Encoding
 from ..spmd.decide.greedy import choose_greedily
 from ..spmd.decide.prices import Prices
 from ..spmd.decide.problem import Problem
-from ..spmd.decide.repeats import GROUP_LIMIT, Repeats
+from ..spmd.decide.repeats import Repeats
 from ..spmd.decide.schedule import schedule
 from ..spmd.decide.search import axis_pairs
 from ..spmd.graph import Graph
@@ -22,6 +22,7 @@ from .menus import OpenMenus, Restrictions
 from .roles import updated_arguments
 from .solve import Solution, solve
 
+_EFFORT = 2
 _ROUNDS = 2
 """How often each pair of axes is placed, on a mesh of more than two."""
 
@@ -41,7 +42,7 @@ def solve_graph(
 ) -> Solved:
     """Under a budget, a value keeps for later users only the copy that the solver has paid for."""
     problem, prices = Problem(graph, updated_arguments(graph)), Prices(model)
-    groups = Repeats(problem, GROUP_LIMIT)
+    groups = Repeats(problem, _EFFORT)
     chosen, pairs, idle, least = choose_greedily(groups, prices), axis_pairs(restrictions.mesh_axes), 0, math.inf
     for free in itertools.islice(itertools.cycle(pairs), _ROUNDS * len(pairs)):
         progress(f"searching among the choices of {len(groups.firsts)} decisions")

@@ -64,8 +64,12 @@ class Factors:
 
     def tiling(self, dims: Dims, assignment: Assignment, *, operand: bool) -> tuple[Axes, ...]:
         if operand and self.mirrored:
-            assignment = tuple(ax.mirrored(a) if f in self.mirrored else a for f, a in enumerate(assignment))
+            assignment = self.mirror(assignment)
         return tuple(sum((assignment[f] for f in factors), ()) for factors in dims)
+
+    def mirror(self, assignment: Assignment) -> Assignment:
+        """The assignment as the operands have it."""
+        return tuple(ax.mirrored(axes) if f in self.mirrored else axes for f, axes in enumerate(assignment))
 
     def legal(self, assignment: Sequence[Axes]) -> Assignment:
         """Drops axes until tiles are contiguous: a minor factor may only be split once the major ones are used up."""

@@ -179,6 +179,11 @@ class Graph:
     def devices(self) -> int:
         return self.names.devices
 
+    def release(self) -> None:
+        """Breaks the cycles between nodes and values, so that the graph and its module are freed as soon as they go."""
+        for node in list(self.body.walk()):
+            node.operands, node.results, node.regions = [], [], ()
+
 
 def prune(body: Region, function: Node) -> None:
     """Drops the nodes that nothing needs, and records each value's users and each node's position."""

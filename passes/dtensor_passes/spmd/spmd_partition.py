@@ -93,7 +93,9 @@ class SpmdPartition:
 
     def run(self, module: ir.Module) -> None:
         with module.operation.location, _collector_paused():
-            materialize(module, self.plans(module))
+            materialize(module, plans := self.plans(module))
+            while plans:
+                plans.pop().graph.release()
 
     def plans(self, module: ir.Module) -> list[Plan]:
         """Reads the module, which stays as it is, and decides for each of its entry functions."""

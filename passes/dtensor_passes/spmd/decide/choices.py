@@ -9,7 +9,7 @@ from dtensor_dialect import axes as ax
 from dtensor_dialect.axes import Axes
 from dtensor_dialect.sharding import Sharding
 
-from ...planners.factors import Assignment
+from ...planners.factors import Assignment, Dims
 from ...planners.reshard import plan_reshard
 from ..graph import Node, Value, splat_of
 from ..rules.rule import Choice, Rule
@@ -17,25 +17,25 @@ from ..rules.rule import Choice, Rule
 
 def make_choice(node: Node, rule: Rule, axes: Assignment, pending: Axes = ()) -> Choice:
     """How the op runs if its factors have these `axes`, and its linear operands stay pending sums over `pending`."""
-    devices = node.results[0].sharding.devices
     partial = sum([axes[f] for f in rule.reduced], pending)
     if rule.everywhere:
-        partial = ax.complement(sum(axes, node.manual), devices)
-    operands = []
-    for i, (value, dims) in enumerate(zip(node.operands, rule.operands)):
-        sharding = Sharding(devices, rule.tiling(dims, axes, operand=True), manual=value.sharding.manual)
-        if partial and i in rule.once:
-            sharding = sharding.with_partial(partial, rule.reduction)
-        elif pending and i in rule.linear:
-            sharding = sharding.with_partial(pending)
-        operands.append(sharding)
-    results = [
-        Sharding(devices, rule.tiling(dims, axes, operand=False), manual=value.sharding.manual)
-        for value, dims in zip(node.results, rule.results)
-    ]
-    if partial:  # Along an axis on which a result is manual, each device's part is its own value.
+        partial = ax.complement(sum(axes, node.manual), node.results[0].sharding.devices)
+    seen_by_operands = rule.mirror(axes) if rule.mirrored else axes
+    operands = [_tiled(dims, seen_by_operands, v.sharding) for v, dims in zip(node.operands, rule.operands)]
+    results = [_tiled(dims, axes, value.sharding) for value, dims in zip(node.results, rule.results)]
+    if partial:
+        for i in rule.linear if pending else ():
+            operands[i] = operands[i].with_partial(pending)
+        for i in rule.once:
+            operands[i] = operands[i].with_partial(partial, rule.reduction)
+        # Along an axis on which a result is manual, each device's part is its own value.
         results = [s.with_partial(tuple(a for a in partial if a not in s.manual), rule.reduction) for s in results]
     return Choice(rule, axes, tuple(operands), tuple(results))
+
+
+@functools.lru_cache(1 << 16)
+def _tiled(dims: Dims, axes: Assignment, like: Sharding) -> Sharding:
+    return Sharding(like.devices, tuple([sum([axes[f] for f in factors], ()) for factors in dims]), manual=like.manual)
 
 
 def unsplit(node: Node, rule: Rule) -> Choice:

@@ -109,7 +109,7 @@ class Copies:
     def _hub(self, value: Value) -> Sharding | None:
         if self._sharing.hubs is not None:
             return self._sharing.hubs.get(value)
-        if len(self._problem.uses.get(value, ())) < 2:
+        if len(self._problem.uses[value]) < 2:
             return None
         needs = [Need(sharding, use.runs) for use, sharding in self.needs(value)]
         hub = self.prices.serving(value, self.homes[value], needs).hub

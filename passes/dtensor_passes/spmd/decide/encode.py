@@ -1,7 +1,7 @@
 """Turns groups of decisions, with a menu for each, into a network.
 
-A variable picks a choice from a menu. A cheap op that is its operand's only user has no variable of its own, and runs
-in whichever sharding that operand has. A value with several users gets one more variable: the copy that they share.
+A variable picks a choice from a menu. Most cheap ops have no variable of their own, and run in whichever sharding one
+of their operands has. A value with several users gets one more variable: the copy that they share.
 """
 
 from __future__ import annotations
@@ -143,7 +143,7 @@ class Encoding:
 
     def _source(self, use: Use) -> _Place | None:
         """Where the value comes from; None for an argument of a region, whose decision is still to come."""
-        decision, index, _ = self._groups.problem.origins[use.value]
+        decision, index = self._groups.problem.origins[use.value]
         return self._made(decision.group, index) if decision.group < len(self._slots) else None
 
     def _pendings(self, decision: Decision) -> tuple[Axes, ...]:
@@ -204,31 +204,34 @@ class Encoding:
 
     def _holds(self) -> list[Hold]:
         groups, holds = self._groups, list[Hold]()
-        for (group, index), spans in groups.lifetimes.items():
-            place, tensor = self._made(group, index), groups.firsts[group].results[index].tensor
+        for (group, index, _, values), spans in zip(groups.nets, groups.lifetimes):
+            place, tensor = self._made(group, index), values[0].tensor
             if (key := (tensor, place.column)) not in self._tables:
                 held = np.array([[tensor.shard_bytes(sharding)] for sharding in place.column.shardings], float)
                 self._tables[key] = ExactTable(np.zeros_like(held), held)
             term = self._add(place.variable, FIXED, self._tables[key], 0)
-            holds += [Hold(term, *span) for span in spans]
+            holds += [(term, *span) for span in spans]
         for net, (shared, moves, _) in zip(groups.nets, self._wirings):
             own = [(i, term) for i, term in enumerate(moves) if term is not None]
             for value in net.values if own else ():
                 uses = groups.problem.uses[value]
-                holds += [Hold(term, uses[i].position, uses[i].until) for i, term in own]
+                holds += [(term, uses[i].position, uses[i].until) for i, term in own]
                 if shared is not None:
                     spans = sorted({(uses[i].position, uses[i].until) for i, _ in own})
                     if self._holds_shared:
                         spans = [(spans[0][0], max(until for _, until in spans))]
-                    holds += [Hold(shared, *span) for span in spans]
+                    holds += [(shared, *span) for span in spans]
         return holds
 
 
 def _may_follow(node: Node, use: Use) -> bool:
-    """Whether a reshard is no cheaper before the op than after it."""
+    """Whether a reshard is no cheaper before the op than after it.
+
+    An op that only casts or rearranges a value with other users does not follow, so that it may take their copy.
+    """
     users = use.value.users
-    is_only_user = not use.through and users[0] is users[-1]
-    return is_only_user and node.rules[0].cheap and use.value.tensor.itemsize >= node.results[0].tensor.itemsize
+    is_tied = not use.through and (users[0] is users[-1] or len(node.operands) > 1)
+    return is_tied and node.rules[0].cheap and use.value.tensor.itemsize >= node.results[0].tensor.itemsize
 
 
 def _following(menu: Menu, operand: int, column: _Column) -> Menu | None:

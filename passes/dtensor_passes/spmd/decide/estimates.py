@@ -50,10 +50,8 @@ class Distances:
     def matrix(self) -> Array:
         """A row for each source. A reshard is taken to move the fewest bytes that it could, in one collective."""
         received, crossed, axes = self._least_traffic()
-        masks, places = np.unique(crossed, return_inverse=True)
-        paces = [
-            self._pace(tuple(axis for i, axis in enumerate(axes) if mask >> i % 62 & 1)) for mask in masks.tolist()
-        ]
+        masks, places = _distinct(crossed.ravel().tolist())
+        paces = [self._pace(tuple(axis for i, axis in enumerate(axes) if mask >> i % 62 & 1)) for mask in masks]
         latency, per_byte = np.array(paces)[places.reshape(crossed.shape)].transpose(2, 0, 1)
         model, touched = self._prices.model, self.sizes * (1 - np.eye(len(self.sizes)))
         seconds = (

@@ -27,6 +27,11 @@ class Rank(NamedTuple):
     price: float
 
 
+class _Quote(NamedTuple):
+    price: float
+    collectives: float
+
+
 def choose_greedily(groups: Repeats, prices: Prices) -> list[Choice]:
     """A choice for each group."""
     chooser = _Chooser(groups, prices)
@@ -87,7 +92,7 @@ class _Chooser:
         if is_rebuilt(value):
             return [value.sharding] if value.bound or not value.depth else []
         if value not in self._copies:
-            decision, index, _ = self._origins[value]
+            decision, index = self._origins[value]
             self._copies[value] = [self.made(decision).results[index]]
         return self._copies[value]
 
@@ -106,36 +111,55 @@ class _Chooser:
 
     def _best(self, decision: Decision, held: list[list[Sharding]]) -> Choice:
         floor = least_tiles(decision) if decision.node.rules[0].heavy and not decision.node.pin else 1
-        best: tuple[Rank, Choice] | None = None
+        hopes = []
         for choice in _candidates(decision, held):
             tiles = floor if choice.results[0].owner is not None else math.prod(map(ax.count, choice.axes))
-            missing = max(0, floor - tiles)
-            if best and missing > best[0].missing_tiles:
-                continue
-            bound = best[0].price if best and missing == best[0].missing_tiles else math.inf
-            price, collectives = self._price(decision, choice, bound)
-            if price < bound:
-                best = Rank(missing, price), choice
-                if not collectives and not missing:
-                    break
-        assert best
+            hope = Rank(max(0, floor - tiles), sum([_least_bytes(*move) for move in self._moves(decision, choice)]))
+            if hope == (0, 0) and self._price(decision, choice, math.inf).collectives == 0:
+                return choice
+            hopes.append((hope, choice))
+        best = Rank(floor, math.inf), hopes[0][1]
+        for hope, choice in sorted(hopes, key=lambda pair: pair[0]):
+            if hope < best[0]:
+                bound = best[0].price if hope.missing_tiles == best[0].missing_tiles else math.inf
+                if (price := self._price(decision, choice, bound).price) < bound:
+                    best = Rank(hope.missing_tiles, price), choice
         return best[1]
 
-    def _price(self, decision: Decision, choice: Choice, bound: float) -> tuple[float, float]:
-        """The price and the collectives of the op and its reshards. Planning those is slow, so it stops at `bound`."""
+    def _moves(self, decision: Decision, choice: Choice) -> list[tuple[Value, list[Sharding], Sharding]]:
+        """Each value that must move, with the shardings that it has and the one that it needs."""
+        needs = {(use.value, self._prices.needed(use, choice.operands[use.index])): None for use in decision.uses}
+        moves = [(value, self._held(value), target) for value, target in needs]
+        moves += [(value, [made], value.sharding) for value, made in zip(decision.results, choice.results)]
+        return [(value, sources, target) for value, sources, target in moves if target not in sources]
+
+    def _price(self, decision: Decision, choice: Choice, bound: float) -> _Quote:
+        """Of the op and its reshards. Planning those is slow, so it stops at `bound`."""
         prices, price, collectives = self._prices, 0.0, 0.0
-        needs = dict.fromkeys((use.value, prices.needed(use, choice.operands[use.index])) for use in decision.uses)
-        ends = [(value, self._held(value), target) for value, target in needs]
-        ends += [(value, [made], value.sharding) for value, made in zip(decision.results, choice.results)]
-        for value, sources, target in ends:
-            if target not in sources:
-                move = prices.nearest(value, sources, target)[1]
-                price, collectives = price + move.price, collectives + move.cost.collectives
-                if price >= bound:
-                    return math.inf, collectives
+        for ends in self._moves(decision, choice):
+            _, move = prices.nearest(*ends)
+            price, collectives = price + move.price, collectives + move.cost.collectives
+            if price >= bound:
+                return _Quote(math.inf, math.inf)
         if (cost := prices.running(decision, choice)) is None:
-            return math.inf, collectives
-        return price + prices.running_price(decision, choice), collectives + cost.collectives
+            return _Quote(math.inf, math.inf)
+        return _Quote(price + prices.running_price(decision, choice), collectives + cost.collectives)
+
+
+def _least_bytes(value: Value, sources: list[Sharding], target: Sharding) -> float:
+    """A quick bound on a reshard's bytes, which spares planning most of them."""
+    if value.uniform or target.partial or target.owner is not None or not target.is_even(value.shape):
+        return 0
+    wanted, bounds = value.tensor.shard_bytes(target), []
+    for source in sources:
+        if source.partial:
+            bounds.append(wanted * (1 - 1 / ax.count(source.partial)))
+        elif source.owner is not None or not source.is_even(value.shape):
+            bounds.append(0)
+        else:
+            kept = [ax.count(a) / ax.count(b) for a, b in zip(target.dims, source.dims) if ax.count(b) > ax.count(a)]
+            bounds.append(wanted * (1 - math.prod(kept)))
+    return min(bounds)
 
 
 def _candidates(decision: Decision, held: list[list[Sharding]]) -> Iterator[Choice]:

@@ -39,6 +39,7 @@ class Menus:
         self._largest = largest
         self.units, self._prices, self._divides_work = tuple(units), prices, divides_work
         self._known: dict[Hashable, Menu] = {}
+        self._placements: dict[Hashable, list[Assignment]] = {}
         self._menus: dict[tuple[Choice, ...], Menu] = {}
 
     def menu(self, decision: Decision, current: Choice, pendings: tuple[Axes, ...]) -> Menu:
@@ -111,17 +112,10 @@ class Menus:
         units = [unit for unit in self.units if ax.independent(reserved + unit)]
         others = independent_part(sum([current[f] for f in rule.splittable], ()), sum(units, reserved))
         kept = [tuple(axis for axis in axes if axis in others) for axes in current]
-        places = [_Place(f, False) for f in rule.splittable if rule.sizes[f] > 1]
-        places += [_Place(f, True) for f in rule.splittable if kept[f]]
-        found: dict[Assignment, None] = {}
-        for order in itertools.permutations(units):
-            for chosen in itertools.product([None, *places], repeat=len(units)):
-                axes = list(kept)
-                for unit, place in zip(order, chosen):
-                    if place:
-                        axes[place.factor] = unit + axes[place.factor] if place.major else axes[place.factor] + unit
-                found[tuple(axes)] = None
-        return list(dict.fromkeys(rule.legal(axes) for axes in found if self._allows(rule, axes)))
+        key = rule.sizes, tuple(rule.splittable), tuple(kept), reserved
+        if key not in self._placements:
+            self._placements[key] = [axes for axes in _placements(rule, kept, units) if self._allows(rule, axes)]
+        return list(dict.fromkeys(map(rule.legal, self._placements[key])))
 
     def _allows(self, rule: Rule, axes: Assignment) -> bool:
         return all(size % tiles == 0 or size > 2 * tiles for size, tiles in zip(rule.sizes, map(ax.count, axes)))
@@ -133,6 +127,20 @@ class _Place:
 
     factor: int
     major: bool
+
+
+def _placements(rule: Rule, kept: list[Axes], units: list[Axes]) -> list[Assignment]:
+    places = [_Place(f, False) for f in rule.splittable if rule.sizes[f] > 1]
+    places += [_Place(f, True) for f in rule.splittable if kept[f]]
+    found: dict[Assignment, None] = {}
+    for order in itertools.permutations(units):
+        for chosen in itertools.product([None, *places], repeat=len(units)):
+            axes = list(kept)
+            for unit, place in zip(order, chosen):
+                if place:
+                    axes[place.factor] = unit + axes[place.factor] if place.major else axes[place.factor] + unit
+            found[tuple(axes)] = None
+    return list(found)
 
 
 def _under(rule: Rule, choice: Choice, reserved: Axes) -> Assignment:

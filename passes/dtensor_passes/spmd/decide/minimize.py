@@ -24,7 +24,7 @@ from .network import Array, Labels, Network, Pairs
 _NOISE, _DISAGREEMENT = 0.5, 0.01
 _RENTS = [4.0**k for k in range(-3, 6)]
 """Prices of memory to try, in units of the cheapest labels' price over their peak."""
-_least = np.minimum.reduce
+_least, _sum = np.minimum.reduce, np.add.reduce
 
 
 class Effort(NamedTuple):
@@ -93,6 +93,8 @@ class _Elimination:
     def __init__(self, single: list[Array], pairs: Pairs, hubs: frozenset[int]) -> None:
         self._hubs = hubs
         """These are tied late, since a shared copy only pays off for several users together."""
+        self._pulls: dict[int, tuple[float, Array]] = {}
+        """By the table's id. The table is kept too, so that no other gets that id."""
         self._single, self._removed = single, dict[int, _Removed]()
         self._near: list[dict[int, Array]] = [{} for _ in single]
         for (a, b), table in pairs.items():
@@ -158,30 +160,39 @@ class _Elimination:
     def _tie(self, v: int, kept: Labels | None, rng: random.Random) -> None:
         """Each label of the leader gets the label of `v` that goes best with it, and that suits the others."""
         prices, tables = self._take_out(v)
-        leader = max(
-            tables, key=lambda other: _pull(v, other, prices, tables[other], kept) * (1 + _NOISE * rng.random())
-        )
-        wishes = np.zeros(len(prices))
+        leader = self._leader(v, prices, tables, kept, rng)
+        wishes = 4 * prices
         for other, table in tables.items():
             if other != leader:
                 at_best = _least(table + self._single[other] / 2, 1)
-                wishes += at_best / 2 + (at_best if kept is None else table[:, kept[other]]) / 4
-        together = tables[leader] + prices[:, None]
-        follows = (together + wishes[:, None]).argmin(0)
+                wishes = wishes + at_best + at_best + (at_best if kept is None else table[:, kept[other]])
+        follows = (tables[leader] + wishes[:, None] / 4).argmin(0)
         if kept is not None:
             follows[kept[leader]] = kept[v]
-        self._single[leader] = self._single[leader] + together[follows, np.arange(len(follows))]
+        self._single[leader] = self._single[leader] + tables[leader][follows].diagonal() + prices[follows]
         for other, table in tables.items():
             if other != leader:
                 self._link(leader, other, table[follows])
 
+    def _leader(self, v: int, prices: Array, tables: dict[int, Array], kept: Labels | None, rng: random.Random) -> int:
+        """The neighbour that `v` depends on most, of those whose kept label goes with that of `v` if there are any."""
+        pulls = {other: self._pull(table) * (1 + _NOISE * rng.random()) for other, table in tables.items()}
+        strongest, *others = sorted(pulls, key=pulls.__getitem__, reverse=True)
+        for other in (strongest, *others):
+            if kept is None or pulls[other] < pulls[strongest] * _DISAGREEMENT:
+                break
+            given = tables[other][:, kept[other]] + prices
+            if given[kept[v]] <= _least(given) + 1:
+                return other
+        return strongest
 
-def _pull(v: int, other: int, prices: Array, table: Array, kept: Labels | None) -> float:
-    """How much two variables depend on each other. It is little if their kept labels do not go together."""
-    rows, columns = table.shape
-    pull = table.sum() / table.size - (_least(table).sum() / columns + _least(table, 1).sum() / rows) / 2
-    if kept is not None:
-        given = table[:, kept[other]] + prices
-        if given[kept[v]] > _least(given) + 1:
-            pull *= _DISAGREEMENT
-    return float(pull)
+    def _pull(self, table: Array) -> float:
+        """How much the price depends on both labels together, and not just on each."""
+        if id(table) not in self._pulls:
+            pull = _sum(table, None) / table.size - (_mean(_least(table)) + _mean(_least(table, 1))) / 2
+            self._pulls[id(table)] = float(pull), table
+        return self._pulls[id(table)][0]
+
+
+def _mean(vector: Array) -> float:
+    return sum(vector.tolist()) / len(vector)

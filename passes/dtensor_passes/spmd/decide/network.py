@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -50,12 +51,8 @@ class Term(NamedTuple):
     weight: float
 
 
-class Hold(NamedTuple):
-    """The bytes of the term with this index are held from position `start` of the program to `end`."""
-
-    term: int
-    start: int
-    end: int
+Hold = tuple[int, int, int]
+"""The index of a term, and the positions of the program from which and until which its bytes are held."""
 
 
 class Network:
@@ -65,7 +62,9 @@ class Network:
         self, sizes: list[int], terms: list[Term], holds: Sequence[Hold], hubs: frozenset[int] = frozenset()
     ) -> None:
         self.sizes, self.terms, self.hubs = sizes, terms, hubs
-        self._held_term, self._start, self._end = np.array(holds, np.int64).reshape(-1, 3).T
+        self._held_term, self._start, self._end = (
+            np.fromiter(itertools.chain.from_iterable(holds), np.int64).reshape(-1, 3).T
+        )
 
     def price(self, labels: Labels) -> float:
         return sum(weight * table.price(labels[a], labels[b]) for a, b, table, weight in self.terms if weight)

@@ -19,7 +19,7 @@ from .greedy import as_advised, choose_greedily
 from .overlap import overlap
 from .prices import Prices
 from .problem import Decision, Kind, Problem
-from .repeats import GROUP_LIMIT, Repeats
+from .repeats import Repeats
 from .rings import Rings
 from .schedule import schedule
 from .search import improve
@@ -33,25 +33,24 @@ def decide(
     For a `machine`, the steps are ordered to hide the communication.
     """
     problem, prices = Problem(graph), Prices(model)
-    groups = Repeats(problem, GROUP_LIMIT * max(1, effort))
+    groups = Repeats(problem, max(1, effort))
     chosen = choose_greedily(groups, prices)
     chosen = improve(
         groups, chosen, prices, graph.names.mesh_axes, effort, divides_work=not isinstance(model, TimeModel)
     )
     write = functools.partial(schedule, problem, chosen, prices, Sharing(share_limit))
     plan = write(rings)
-    if machine is None:
-        return plan
-    if rings.by_forecast and any(isinstance(step, RingStep) for step, _ in plan.body.walk()):
+    if machine and rings.by_forecast and any(isinstance(step, RingStep) for step, _ in plan.body.walk()):
         # These loops beat collectives that are fully exposed. Keep those that beat what stays exposed without them.
         plan = write(dataclasses.replace(rings, hidden=overlap(write(None), machine).hidden))
-    return overlap(plan, machine).plan
+    problem.release()
+    return overlap(plan, machine).plan if machine else plan
 
 
 def decide_unsharded(graph: Graph) -> Plan:
     """The plan in which every device computes everything, whatever the annotations say."""
     problem, prices = Problem(graph), Prices(BYTES)
-    chosen = [_unsharded(decision) for decision in Repeats(problem, len(problem.decisions)).firsts]
+    chosen = [_unsharded(decision) for decision in Repeats(problem, 1).firsts]
     return schedule(problem, chosen, prices, Sharing(0))
 
 

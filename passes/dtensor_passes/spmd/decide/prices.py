@@ -46,10 +46,11 @@ class Prices:
 
     def running(self, decision: Decision, choice: Choice) -> Cost | None:
         """The cost of one run of the op itself; None if it cannot run that way."""
-        key = choice, decision.is_fused, *[value.tensor for value in decision.results[:1]]
-        if key not in self._running:
-            self._running[key] = self._run(decision, choice)
-        return self._running[key]
+        key = choice, decision.is_fused, decision.results[0].tensor if decision.results else None
+        try:
+            return self._running[key]
+        except KeyError:
+            return self._running.setdefault(key, self._run(decision, choice))
 
     def running_price(self, decision: Decision, choice: Choice) -> float:
         """A shard that is larger than propagation advises takes memory and work that bytes received do not show.
@@ -65,7 +66,7 @@ class Prices:
         if decision.kind is Kind.CARRIED and isinstance(self.model, TimeModel):
             # Matmuls hide the gathers inside a loop, but not one before it. A price's unit is the time of a byte.
             return self.model.price(cost) + max(0, excess) * _CARRIED_EXCESS_PRICE
-        return self.model.price(cost._replace(received=cost.received + max(0, excess) * _EXCESS_PRICE))
+        return self.model.price(cost) + (self.model.price(Cost(received=excess * _EXCESS_PRICE)) if excess > 0 else 0)
 
     def _run(self, decision: Decision, choice: Choice) -> Cost | None:
         """A heavy op touches all its tensors, any other its largest. A fused one takes no time to do so."""
@@ -79,7 +80,7 @@ class Prices:
         if choice.rule.heavy:
             return self.model.matmul_cost(transfers, matmul_for(node, choice))
         if decision.is_fused:
-            return self.model.cost(transfers)._replace(touched=max(sizes))
+            return self.model.cost(transfers)._replace(touched=max(sizes)) if transfers else Cost(touched=max(sizes))
         return self.model.cost(transfers or _written(node, choice), 0, max(sizes))
 
     def move(self, value: Value, source: Sharding, target: Sharding) -> Move:

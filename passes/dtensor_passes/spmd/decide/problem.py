@@ -73,11 +73,10 @@ class Use(NamedTuple):
 
 
 class Origin(NamedTuple):
-    """A value is result `index` of a decision. It is defined inside `depth` loops."""
+    """A value is result `index` of a decision."""
 
     decision: Decision
     index: int  # type: ignore[assignment]
-    depth: int
 
 
 class _Scope(NamedTuple):
@@ -100,6 +99,7 @@ class Problem:
         self.of_node: dict[Node, Decision] = {}
         """The decision of each op that is no constraint, loop, branch or barrier."""
         self._depths: dict[Value, int] = {}
+        """In how many loops a value is defined, if in any."""
         self._updates, scope = updates, _Scope(1, ())
         for value in graph.body.arguments:
             self._add(Decision(Kind.STATED, graph.function, [], [value], 1), scope, 0)
@@ -123,7 +123,8 @@ class Problem:
         if not result.depth and (argument := self._updates.get(result)):
             decision = self.origins[argument].decision
             decision.operands, decision.results = [operand], [argument, result]
-            self.origins[result] = Origin(decision, 1, 0)
+            self.origins[result] = Origin(decision, 1)
+            self.uses[result] = []
             self._use(decision, 0, scope, node.position)
         elif not result.depth:
             self._add(Decision(Kind.STATED, node, [operand], [result], scope.runs), scope, node.position)
@@ -168,20 +169,30 @@ class Problem:
     def _define(self, decision: Decision, scope: _Scope) -> None:
         self.decisions.append(decision)
         for index, value in enumerate(decision.results):
-            self.origins[value] = Origin(decision, index, self._depths.setdefault(value, len(scope.loop_ends)))
+            self.origins[value] = Origin(decision, index)
+            self.uses.setdefault(value, [])
+            if scope.loop_ends:
+                self._depths.setdefault(value, len(scope.loop_ends))
 
     def _use(self, decision: Decision, index: int, scope: _Scope, position: int, until: int = 0) -> None:
-        value, through = decision.operands[index], tuple[Node, ...]()
+        value = decision.operands[index]
+        through: tuple[Node, ...] = ()
         while not value.depth and is_rebuilt(value):
             assert value.node
             through += (value.node,)
             value = value.node.operands[0]
         if value.depth or value.tensor.element is None:
             return
-        entered = scope.loop_ends[self._depths[value] :]
-        use = Use(value, decision, index, through, scope.runs, position, max(position, until, *entered[:1]))
+        if scope.loop_ends:
+            until = max([until, *scope.loop_ends[self._depths.get(value, 0) :][:1]])
+        use = Use(value, decision, index, through, scope.runs, position, max(position, until))
         decision.uses.append(use)
         self.uses.setdefault(value, []).append(use)
+
+    def release(self) -> None:
+        """Breaks the cycles between decisions and uses, which Python's collector would take long to find."""
+        for decision in self.decisions:
+            decision.uses.clear()
 
 
 def last_position(node: Node) -> int:

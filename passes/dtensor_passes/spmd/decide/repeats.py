@@ -1,7 +1,7 @@
 """Finds the decisions that repeat, as those of a model's layers do, so that each is made once.
 
-Two decisions share a group when they are the same, and so are their neighbours up to some number of ops away. That
-number is as large as a limit on the groups allows, so in a small program every decision is made on its own.
+Two decisions share a group when they, and their neighbours up to four ops away, are the same. In a small program
+every decision is made on its own. A higher effort looks further, and calls more programs small.
 """
 
 from __future__ import annotations
@@ -14,11 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..graph import Value
-from .lifetimes import lifetimes
+from .lifetimes import Lifetime, Lifetimes
 from .problem import Decision, Kind, Problem, Use
 
-GROUP_LIMIT = 1000
-_LEAST_RADIUS, _MOST_RADIUS = 3, 12
+_SMALL, _RADIUS = 600, 3
 
 
 class Net(NamedTuple):
@@ -33,13 +32,15 @@ class Net(NamedTuple):
 class Repeats:
     """Sets each decision's `group`. `firsts` has each group's first decision, and `runs` how often all of them run."""
 
-    def __init__(self, problem: Problem, limit: int) -> None:
+    def __init__(self, problem: Problem, effort: int) -> None:
         self.problem, self.firsts, self.runs = problem, list[Decision](), list[float]()
         decisions = problem.decisions
         for index, decision in enumerate(decisions):
             decision.group = index
+        is_small = len(decisions) <= _SMALL * effort
+        keys = range(len(decisions)) if is_small else _keys(problem, _RADIUS + effort)
         numbers: dict[Hashable, int] = {}
-        for decision, key in zip(decisions, _keys(problem, limit) if len(decisions) > limit else range(len(decisions))):
+        for decision, key in zip(decisions, keys):
             decision.group = group = numbers.setdefault(key, len(numbers))
             if group == len(self.firsts):
                 self.firsts.append(decision)
@@ -48,18 +49,15 @@ class Repeats:
         self.nets = self._nets()
 
     @functools.cached_property
-    def lifetimes(self) -> dict[tuple[int, int], list[tuple[int, int]]]:
-        """By group and index of a result: from where to where in the program each such value takes memory."""
-        found: dict[tuple[int, int], list[tuple[int, int]]] = {}
-        for value, span in lifetimes(self.problem).items():
-            decision, index, _ = self.problem.origins[value]
-            found.setdefault((decision.group, index), []).append(span)
-        return found
+    def lifetimes(self) -> list[list[Lifetime]]:
+        """For each net, from where to where in the program its values take memory."""
+        lifetimes = Lifetimes(self.problem)
+        return [lifetimes.of(net.values) for net in self.nets]
 
     def _nets(self) -> list[Net]:
         found: dict[Hashable, Net] = {}
         for value, uses in self.problem.uses.items():
-            decision, index, _ = self.problem.origins[value]
+            decision, index = self.problem.origins[value]
             key = decision.group, index, *[(u.decision.group, u.index, u.runs, _rules(u)) for u in uses]
             if net := found.get(key):
                 net.values.append(value)
@@ -73,18 +71,18 @@ def _rules(use: Use) -> Hashable:
 
 
 def _description(decision: Decision) -> Hashable:
-    """All that a decision's choices, and their costs, depend on."""
+    """What a decision's choices, and their costs, depend on, apart from its neighbours."""
     node = decision.node
     return (
         decision.kind,
         (node.rules, node.pin, decision.is_fused) if decision.kind is Kind.OP else (node.name, node.owner),
         decision.runs,
         *[(value.tensor, value.sharding, value.bound, value.open, value.uniform) for value in decision.results],
-        *[(value.tensor, value.sharding, value.depth > 0) for value in decision.operands],
+        *[(value.tensor, value.sharding.manual, value.depth and value.bound) for value in decision.operands],
     )
 
 
-def _keys(problem: Problem, limit: int) -> list[Hashable]:
+def _keys(problem: Problem, radius: int) -> list[Hashable]:
     """Each round mixes a hash of every decision with those of its neighbours. `group` is still the decision's index."""
     seen: dict[Hashable, int] = {}
     kinds = [seen.setdefault(_description(decision), len(seen)) for decision in problem.decisions]
@@ -96,12 +94,10 @@ def _keys(problem: Problem, limit: int) -> list[Hashable]:
     ]
     sources, users, places = np.array(edges, np.int64).reshape(-1, 3).T
     hashes, ports = _mixed(np.array(kinds, np.uint64)), _mixed(places.astype(np.uint64))
-    for radius in range(_MOST_RADIUS):
+    for _ in range(radius):
         wider = _mixed(hashes)
         np.add.at(wider, users, _mixed(hashes[sources] + ports))
         np.add.at(wider, sources, _mixed(hashes[users] - ports))
-        if radius >= _LEAST_RADIUS and len(np.unique(wider)) > limit:
-            break
         hashes = wider
     return list(zip(kinds, hashes.tolist()))
 

@@ -20,8 +20,8 @@ from .network import Labels, Network
 from .prices import Need, Prices
 from .repeats import Net, Repeats
 
-_SWEEPS, _LEAST_PASSES, _MOST_PASSES, _PATIENCE = 6, 4, 12, 3
-_VARIABLE_PASSES = 4000
+_SWEEPS, _LEAST_PASSES, _MOST_PASSES, _PATIENCE = 6, 4, 12, 2
+_VARIABLE_PASSES = 2400
 """A small network gets more passes than the least: about this many for one variable."""
 _MEMORY_GROWTH, _NEGLIGIBLE_BYTES = 1.12, 4096
 
@@ -68,7 +68,7 @@ def axis_pairs(units: Sequence[Axes]) -> list[tuple[Axes, ...]]:
 def _proposals(network: Network, start: Labels, effort: int, allowance: float) -> Iterator[Labels]:
     """One from the current labels, and, if there is work to spare, one that owes nothing to them."""
     passes = effort * max(_LEAST_PASSES, _VARIABLE_PASSES // len(network.sizes))
-    starts = [start, None] if passes >= 2 * _LEAST_PASSES else [start]
+    starts = [start, None] if passes >= 3 * _LEAST_PASSES else [start]
     each = Effort(min(passes // len(starts), _MOST_PASSES * effort), _PATIENCE * effort)
     for first in starts:
         cheapest = minimize(network, each, first)

@@ -43,6 +43,7 @@ class Annotations:
         self, module: ir.Operation, meshes: list[ir.Operation], texts: dict[str, ir.Operation], requested: int | None
     ) -> None:
         self.meshes: dict[str, SdyMesh] = {}
+        self._names: dict[Axes, str] = {}
         self._cache: dict[tuple[ir.Attribute, tuple[int, ...], Axes], list[Annotation | None]] = {}
         self.has_unreduced = False
         """Whether any annotation that was read so far is unreduced."""
@@ -145,6 +146,11 @@ class Annotations:
 
     def name(self, axes: Axes) -> str:
         """Axes in the user's words."""
+        if axes not in self._names:
+            self._names[axes] = self._spell(axes)
+        return self._names[axes]
+
+    def _spell(self, axes: Axes) -> str:
         for mesh in self._named:
             try:
                 return mesh.spell(axes)

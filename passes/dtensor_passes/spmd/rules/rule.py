@@ -87,9 +87,9 @@ class Rule(Factors):
 
     def traffic(self, node: Node, choice: Choice) -> list[Transfer] | None:
         """The collectives inside the per-device op; None if it cannot be built. Of the node, only its types matter."""
-        shapes = [list(s.shard_shape(v.shape)) for v, s in zip(node.operands, choice.operands)]
-        found = []
-        for halo in self.halos(choice):
+        found, halos = list[Transfer](), self.halos(choice)
+        shapes = [list(s.shard_shape(v.shape)) for v, s in zip(node.operands, choice.operands)] if halos else []
+        for halo in halos:
             found += halo_traffic(halo, choice, shapes[halo.operand], node.operands[halo.operand].tensor.dtype)
         return found
 
