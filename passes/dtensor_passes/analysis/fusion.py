@@ -11,7 +11,7 @@ from __future__ import annotations
 import enum
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from dtensor_dialect._jaxlib import ir
@@ -21,23 +21,28 @@ from .flops import MATMULS
 from .sizes import bytes_of
 
 
-def _stablehlo(names: str) -> frozenset[str]:
-    return frozenset(f"stablehlo.{name}" for name in names.split())
+def _named(names: str, dialect: str = "stablehlo") -> frozenset[str]:
+    return frozenset(f"{dialect}.{name}" for name in names.split())
 
 
-_RENAMING = _stablehlo("reshape bitcast_convert")
-_SLICING = _stablehlo("slice dynamic_slice gather")
-_STRIDING = _stablehlo("slice dynamic_slice transpose")
-_FUSED = (_RENAMING | _SLICING | _STRIDING) | _stablehlo(
-    """abs add and atan2 broadcast broadcast_in_dim cbrt ceil clamp compare complex concatenate constant convert cosine
-    count_leading_zeros divide exponential exponential_minus_one floor imag iota is_finite log log_plus_one logistic
-    maximum minimum multiply negate not or pad partition_id popcnt power real reduce_precision remainder replica_id
-    reverse round_nearest_afz round_nearest_even rsqrt select shift_left shift_right_arithmetic shift_right_logical
-    sign sine sqrt subtract tan tanh xor"""
+_RENAMING = _named("reshape bitcast_convert")
+_SLICING = _named("slice dynamic_slice gather")
+_STRIDING = _named("slice dynamic_slice transpose")
+_MOVING = _SLICING | _STRIDING | _named("concatenate dynamic_update_slice pad reverse")
+_CHEAP = _named("square next_after is_inf", "chlo") | _named(
+    """abs add and broadcast broadcast_in_dim ceil clamp compare complex concatenate constant convert
+    count_leading_zeros floor imag iota is_finite maximum minimum multiply negate not or pad partition_id popcnt real
+    reduce_precision replica_id reverse round_nearest_afz round_nearest_even select shift_left shift_right_arithmetic
+    shift_right_logical sign subtract xor"""
 )
-UPDATES = _stablehlo("dynamic_update_slice scatter")
+_COSTLY = _named("acos acosh asin asinh atan atanh cosh digamma erf erf_inv erfc lgamma sinh tan", "chlo") | _named(
+    """atan2 cbrt cosine divide exponential exponential_minus_one log log_plus_one logistic power remainder rsqrt sine
+    sqrt tan tanh"""
+)
+_FUSED = _RENAMING | _SLICING | _STRIDING | _CHEAP | _COSTLY
+_UPDATES = _named("dynamic_update_slice scatter")
 """They change their first operand in place."""
-_FUSING = _FUSED | UPDATES | _stablehlo("reduce reduce_window")
+_FUSING = _FUSED | _UPDATES | _named("reduce reduce_window")
 _MAX_FUSED_READS = 32
 
 
@@ -54,6 +59,8 @@ class _Source(NamedTuple):
     form: _Form
     reads: dict[ir.Value, float]
     """The bytes of each stored value that it takes to produce this one."""
+    moved: frozenset[ir.Value] = frozenset()
+    """Those whose elements do not stay in their places."""
 
 
 class Launch(NamedTuple):
@@ -64,6 +71,10 @@ class Launch(NamedTuple):
     reads: dict[ir.Value, float]
     """The bytes that it reads of each stored value, in its regions too."""
     written: float
+    operands: Sequence[Collection[ir.Value]]
+    """The stored values behind each operand."""
+    overwritable: Collection[ir.Value] = ()
+    """The stored values over which it could write its result."""
 
 
 class Sizes(dict[ir.Type, int]):
@@ -75,8 +86,12 @@ class Sizes(dict[ir.Type, int]):
         return size
 
 
-def launches_of(block: ir.Block, sizes: Sizes) -> list[Launch]:
-    """In program order. The last is the block's terminator."""
+def launches_of(block: ir.Block, sizes: Sizes, keeps_costly: bool = False) -> list[Launch]:
+    """In program order. The last is the block's terminator.
+
+    With `keeps_costly`, a function such as `exponential` is never computed again for a second user. Back ends
+    differ in that, and it is the safe guess about memory.
+    """
     ops = [view.operation for view in block]
     names = [op.name for op in ops]
     operands = [[*op.operands] if name in _FUSING else _inputs(op) for op, name in zip(ops, names)]
@@ -86,21 +101,24 @@ def launches_of(block: ir.Block, sizes: Sizes) -> list[Launch]:
     launches = []
     for op, name, inputs in zip(ops, names, operands):
         found = [sources.get(value) or _Source(_Form.STORED, {value: sizes.of(value)}) for value in inputs]
-        if name in _FUSED:
+        behind = [source.reads for source in found]
+        if name in _FUSED or (name == "stablehlo.dynamic_update_slice" and found[0].form is not _Form.STORED):
             size = sizes.of(result := op.result)
             if name in _SLICING:
                 share = min(1, size / max(1, sizes.of(inputs[0])))
                 found[0] = found[0]._replace(reads={value: read * share for value, read in found[0].reads.items()})
-            source = _Source(_form(name, found), _merged(found))
-            if source.form > accepted.get(result, _Form.COMPUTED) or _is_worth_storing(source, size, users[result]):
-                launches.append(Launch(op, name, source.reads, size))
+            source = _fused(name, found)
+            is_kept = keeps_costly and name in _COSTLY and users[result] > 1
+            is_needed = source.form > accepted.get(result, _Form.COMPUTED)
+            if is_kept or is_needed or _is_worth_storing(source, size, users[result]):
+                launches.append(Launch(op, name, source.reads, size, behind, source.reads.keys() - source.moved))
             else:
                 sources[result] = source
-        elif name in UPDATES:
+        elif name in _UPDATES:
             updated = sizes.of(inputs[-1] if name == "stablehlo.scatter" else inputs[1])
-            launches.append(Launch(op, name, dict.fromkeys(found[0].reads, 0.0) | _merged(found[1:]), updated))
+            launches.append(Launch(op, name, dict.fromkeys(found[0].reads, 0.0) | _merged(found[1:]), updated, behind, behind[0]))
         else:
-            launches.append(Launch(op, name, _merged(found), sum(map(sizes.of, op.results))))
+            launches.append(Launch(op, name, _merged(found), sum(map(sizes.of, op.results)), behind))
     return launches
 
 
@@ -121,19 +139,22 @@ def _accepted_forms(names: Sequence[str], operands: Sequence[list[ir.Value]]) ->
         if name in MATMULS:
             for value in inputs:
                 accepted.setdefault(value, _Form.STRIDED)
-        elif name in UPDATES:
+        elif name == "stablehlo.scatter":
             accepted[inputs[0]] = _Form.STORED
         elif name not in _FUSING:
             accepted.update(dict.fromkeys(inputs, _Form.STORED))
     return accepted
 
 
-def _form(name: str, operands: Sequence[_Source]) -> _Form:
+def _fused(name: str, operands: Sequence[_Source]) -> _Source:
+    """The result of a fusible op, as long as it is not stored."""
     if name == "stablehlo.constant":
-        return _Form.STORED
+        return _Source(_Form.STORED, {})
     if name in _RENAMING:
-        return operands[0].form
-    return max(operands[0].form, _Form.STRIDED) if name in _STRIDING else _Form.COMPUTED
+        return operands[0]
+    reads = _merged(operands)
+    form = max(operands[0].form, _Form.STRIDED) if name in _STRIDING else _Form.COMPUTED
+    return _Source(form, reads, frozenset(reads if name in _MOVING else (x for one in operands for x in one.moved)))
 
 
 def _merged(sources: Sequence[_Source]) -> dict[ir.Value, float]:

@@ -1,73 +1,184 @@
-"""Estimates a device's memory along a per-device program: the bytes of the values that are alive after each op."""
+"""Estimates a device's memory along a per-device program, by assigning buffers much as XLA does.
+
+Arguments and results have their buffers for the whole program, and a donated argument shares one with a result.
+Any other value that is not fused takes memory from its launch to its last reader, unless it can borrow the
+buffer of a result that is yet to be computed.
+"""
 
 from __future__ import annotations
 
-import math
+import bisect
+import heapq
+import itertools
 from collections import defaultdict
+from dataclasses import dataclass
 
 from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.errors import op_error
 from dtensor_dialect.limits import MAX_INLINED_OPS
-from dtensor_dialect.walk import all_ops
 
-from .sizes import bytes_of
-from .traffic import KERNELS, LOOPS, blocks_of, entry_of
+from .fusion import Launch, Sizes, launches_of
+from .scratch import scratch_bytes
+from .traffic import BRANCHES, CALLS, LOOPS, blocks_of, entry_of
 from .trips import yielded
 
-_FUSED = ("stablehlo.broadcast_in_dim", "stablehlo.iota")  # computed inside their users
 _DONATED = ("tf.aliasing_output", "jax.buffer_donor")
+_HEAP_GROWTH = 1.125
+"""Temporary buffers leave gaps between them, and XLA's order of ops is not ours. Fitted to what it compiles for CPU."""
+_MAX_LENT_RATIO = 4
+"""A result's buffer is not lent to a value this many times smaller, since a larger one may come."""
+
+
+@dataclass(eq=False)
+class _Buffer:
+    """Holds a value from the point `start` to the point `end`, both included."""
+
+    size: int
+    start: int
+    end: int
+    is_writable: bool = True
 
 
 def live_bytes(module: ir.Module) -> list[tuple[int, ir.Operation]]:
-    """One point for each op in program order, a loop's body once. Arguments stay alive unless they are donated."""
-    symbols, main = ir.SymbolTable(module.operation), entry_of(module)
-    points: list[tuple[int, ir.Operation]] = []
-    sizes: dict[ir.Type, int] = {}
-
-    def size(value: ir.Value) -> int:
-        if (type_ := value.type) not in sizes:
-            sizes[type_] = 0 if (found := bytes_of(value)) == math.inf else int(found)
-        return sizes[type_]
-
-    def follow(block: ir.Block, live: int, owned: list[ir.Value]) -> None:
-        """`live` bytes are held outside. The `owned` arguments are freed after their last use."""
-        ops = [view.operation for view in block]
-        last = {v: i for i, op in enumerate(ops) for user in _within(op) for v in user.operands}
-        freed = defaultdict[int, int](int)
-        for value in owned:
-            live += size(value)
-            freed[last.get(value, 0)] += size(value)
-        for i, op in enumerate(ops[:-1]):
-            results, inner = list(op.results), blocks_of(op, symbols)
-            if op.name in LOOPS:  # the state is updated in place, and what is only handed on is not copied
-                state = zip(inner[1].arguments, yielded(op.regions[1]).operands, op.operands)
-                changed = [(before, first) for before, after, first in state if before != after]
-                reused = sum(size(first) for _, first in changed if last[first] == i)
-                follow(inner[1], live - min(reused, freed[i]), [before for before, _ in changed])
-            elif inner and op.name not in KERNELS and (not len(op.regions) or not len(inner[0].arguments)):
-                for branch in inner:
-                    follow(branch, live, [])
-            for value in results if op.name not in _FUSED else ():
-                live += size(value)
-                freed[last.get(value, i)] += size(value)
-            overwritten = freed[i]
-            if op.name in KERNELS or "dot" in op.name or "convolution" in op.name:
-                overwritten = 0
-            elif not returned.isdisjoint(results):  # A result has a buffer of its own, unless one is donated.
-                overwritten = sum(size(x) for x in dict.fromkeys(op.operands) if x in donated and last[x] == i)
-            points.append((live - overwritten, op))
-            live -= freed[i]
-        if len(points) > MAX_INLINED_OPS:
-            raise op_error(main, f"has more than {MAX_INLINED_OPS} ops once its calls are inlined")
-
-    body = main.regions[0].blocks[0]
+    """One point for each launch in program order, a loop's body once."""
+    main = entry_of(module)
+    body, lifetimes = main.regions[0].blocks[0], _Lifetimes(module)
     marks = zip(body.arguments, main.attributes.get("arg_attrs") or ())
     donated = {value for value, attributes in marks if any(name in attributes for name in _DONATED)}
-    returned = set(yielded(main.regions[0]).operands)
-    points.append((sum(map(size, body.arguments)), main))
-    follow(body, points[0][0] - sum(map(size, donated)), list(donated))
-    return points
+    arguments = [_Buffer(lifetimes.sizes.of(value), 0, 0, value in donated) for value in body.arguments]
+    results = lifetimes.follow(body, arguments)
+    return list(zip(_assign(arguments, results, lifetimes.buffers, len(lifetimes.points)), lifetimes.points))
 
 
-def _within(op: ir.Operation) -> list[ir.Operation]:
-    return all_ops(op) if len(op.regions) else [op]
+class _Lifetimes:
+    """Follows the program, and finds the buffers that its launches need."""
+
+    def __init__(self, module: ir.Module) -> None:
+        self.sizes, self.points, self.buffers = Sizes(), [entry_of(module)], list[_Buffer]()
+        self._symbols, self._launches = ir.SymbolTable(module.operation), dict[ir.Block, list[Launch]]()
+        self._homes: dict[ir.Value, _Buffer] = {}
+
+    def follow(self, block: ir.Block, arguments: list[_Buffer]) -> list[_Buffer]:
+        """Gives the buffers of the block's results."""
+        if block not in self._launches:
+            self._launches[block] = launches_of(block, self.sizes, keeps_costly=True)
+        *launches, end = self._launches[block]
+        self._homes.update(zip(block.arguments, arguments))
+        last = {value: launch for launch in (*launches, end) for value in launch.reads}
+        own = {*block.arguments, *(value for launch in launches for value in launch.op.results)}
+        # How many values that are still to be read each buffer holds. A barrier gives a buffer a second name.
+        pending = defaultdict[_Buffer, int](int)
+        for value in block.arguments:
+            pending[self._homes[value]] += value in last
+        for launch in launches:
+            for value in launch.reads:
+                if value in own and last[value] is launch:
+                    pending[self._homes[value]] -= 1
+            read = [(value, self._homes[value]) for value in launch.reads if value in self._homes]
+            spent = [home for value, home in read if value in own and home.is_writable and not pending[home]]
+            for value, home in zip(launch.op.results, self._run(launch, spent)):
+                self._homes[value] = home
+                pending[home] += value in last
+        if len(self.points) > MAX_INLINED_OPS:
+            raise op_error(self.points[0], f"has more than {MAX_INLINED_OPS} ops once its calls are inlined")
+        self._keep(end)
+        return [self._stored(end, index) for index in range(len(end.op.operands))]
+
+    def _run(self, launch: Launch, spent: list[_Buffer]) -> list[_Buffer]:
+        """The buffers of the op's results. Nothing reads the `spent` buffers after it."""
+        op, name = launch.op, launch.name
+        if name in LOOPS:
+            return self._loop(launch, spent)
+        if name in BRANCHES or name in CALLS:
+            for block in blocks_of(op, self._symbols):
+                operands = [self._stored(launch, index) for index in range(len(op.operands))] if name in CALLS else []
+                for inner in self.follow(block, [_Buffer(x.size, x.start, x.end, False) for x in operands]):
+                    inner.end = max(inner.end, len(self.points) - 1)
+        self.points.append(op)
+        self._keep(launch)
+        if name == "stablehlo.optimization_barrier":
+            return [self._stored(launch, index) for index in range(len(op.operands))]
+        if scratch := scratch_bytes(launch, self.sizes):
+            self._new(scratch)
+        results = [self._new(self.sizes.of(value)) for value in op.results]
+        overwritable = [self._homes.get(value) for value in launch.overwritable]
+        if reused := next((home for home in spent if home in overwritable and home.size == results[0].size), None):
+            reused.end -= 1
+        return results
+
+    def _loop(self, launch: Launch, spent: list[_Buffer]) -> list[_Buffer]:
+        """The state is updated in place, and what is only handed on is not copied."""
+        op, body = launch.op, launch.op.regions[1].blocks[0]
+        self._keep(launch)
+        self.points.append(op)
+        state, changed = [], {}
+        for index, (before, after) in enumerate(zip(body.arguments, yielded(op.regions[1]).operands)):
+            first = self._stored(launch, index)
+            if before == after:
+                state.append(first)
+            else:
+                state.append(changed.setdefault(index, self._new(first.size)))
+        inside = [_Buffer(home.size, home.start, home.start, index in changed) for index, home in enumerate(state)]
+        for index, new in enumerate(self.follow(body, inside)):
+            if index in changed and new.start > state[index].start and inside[index].end < new.start:
+                new.end = new.start - 1  # It is written straight into the state.
+        taken = {first for index in changed if (first := self._stored(launch, index)) in spent}.difference(state)
+        self._keep(launch, but=taken)
+        for home in state:
+            home.end = len(self.points) - 1
+        return state
+
+    def _new(self, size: int) -> _Buffer:
+        self.buffers.append(buffer := _Buffer(size, len(self.points) - 1, len(self.points) - 1))
+        return buffer
+
+    def _keep(self, launch: Launch, but: set[_Buffer] | None = None) -> None:
+        """What the launch reads lives up to the latest point."""
+        for value in launch.reads:
+            if (home := self._homes.get(value)) and not (but and home in but):
+                home.end = len(self.points) - 1
+
+    def _stored(self, launch: Launch, index: int) -> _Buffer:
+        """The buffer of an operand. A constant has none, and so gets one that is not counted."""
+        home = next((self._homes.get(value) for value in launch.operands[index]), None)
+        return home or _Buffer(self.sizes.of(launch.op.operands[index]), 0, 0, False)
+
+
+def _assign(arguments: list[_Buffer], results: list[_Buffer], buffers: list[_Buffer], points: int) -> list[int]:
+    """The bytes in use at each point."""
+    fixed, donors = sum(argument.size for argument in arguments), defaultdict[int, list[int]](list)
+    for argument in sorted(arguments, key=lambda argument: argument.end):
+        if argument.is_writable:
+            donors[argument.size].append(argument.end)
+    placed, vacancies = set[_Buffer](), list[_Buffer]()
+    for result in sorted(results, key=lambda result: -result.start):
+        free_from = 0
+        if ends := donors[result.size]:
+            free_from = ends.pop(max(0, bisect.bisect_left(ends, result.start) - 1)) + 1
+        else:
+            fixed += result.size
+        if free_from <= result.start:  # Otherwise the result waits elsewhere, and is copied in the end.
+            placed.add(result)
+            vacancies.append(_Buffer(result.size, free_from, result.start - 1))
+    changes = [0] * (points + 1)
+    for buffer in _without_room(vacancies, [b for b in buffers if b not in placed and b.start <= b.end]):
+        changes[buffer.start] += buffer.size
+        changes[buffer.end + 1] -= buffer.size
+    return [fixed + int(used * _HEAP_GROWTH) for used in itertools.accumulate(changes)]
+
+
+def _without_room(vacancies: list[_Buffer], buffers: list[_Buffer]) -> list[_Buffer]:
+    """Lends each of the buffers, in program order, the smallest vacancy that lasts long enough. Gives the others."""
+    coming = [(vacancy.start, vacancy.size, vacancy.end) for vacancy in vacancies]
+    heapq.heapify(coming)
+    sizes, ends, left = sorted({vacancy.size for vacancy in vacancies}), defaultdict[int, list[int]](list), []
+    for buffer in buffers:
+        while coming and coming[0][0] <= buffer.start:
+            _, size, end = heapq.heappop(coming)
+            bisect.insort(ends[size], end)
+        fitting = sizes[bisect.bisect_left(sizes, buffer.size) : bisect.bisect(sizes, buffer.size * _MAX_LENT_RATIO)]
+        if lent := next((size for size in fitting if ends[size] and ends[size][-1] >= buffer.end), None):
+            heapq.heappush(coming, (buffer.end + 1, lent, ends[lent].pop(bisect.bisect_left(ends[lent], buffer.end))))
+        else:
+            left.append(buffer)
+    return left
