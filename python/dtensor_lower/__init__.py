@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from dtensor_lower._reshard_plan import plan_reshard
     from dtensor_lower._run import run
     from dtensor_lower._verify.verify import verify
+    from dtensor_lower.runtime.measure import measure_topology
     from dtensor_passes.registry import register_pass, register_rule, register_target
 
 __all__ = [
@@ -44,6 +45,7 @@ __all__ = [
     "collective_permute",
     "device_id",
     "explain",
+    "measure_topology",
     "parse",
     "plan_reshard",
     "reduce_scatter",
@@ -68,6 +70,7 @@ _LAZY = {
     **dict.fromkeys(("collective_permute", "device_id", "reduce_scatter"), "dtensor_dialect.ops"),
     "auto_shard": "dtensor_lower._auto_shard",
     "explain": "dtensor_lower._explain.explain",
+    "measure_topology": "dtensor_lower.runtime.measure",
     "verify": "dtensor_lower._verify.verify",
     "plan_reshard": "dtensor_lower._reshard_plan",
     "reshard": "dtensor_dialect.reshard",

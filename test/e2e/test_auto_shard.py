@@ -66,7 +66,8 @@ def test_a_tight_budget_shards_the_weights():
     assert set(free.out_shardings) == {WHOLE}
     assert tight.in_shardings[:8] == tight.out_shardings
     assert sum(X in weight for weight in tight.out_shardings) >= 4
-    assert tight.peak_bytes <= free.peak_bytes - 60_000 and tight.seconds >= free.seconds
+    assert tight.peak_bytes <= free.peak_bytes - 60_000
+    assert tight.seconds >= 0.95 * free.seconds  # The search does not see the little that its gathers can hide.
     assert dtensor_lower.explain(tight.module).peak_bytes < dtensor_lower.explain(free.module).peak_bytes
     check_everything(text, tight)
 

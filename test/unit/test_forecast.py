@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 import dtensor_lower
+from dtensor_lower.cli.explain import main
 from dtensor_passes.analysis.forecast import forecast
 from dtensor_passes.planners.links import Level, Link
 from dtensor_passes.planners.topology import Achieved, Topology
@@ -169,3 +170,50 @@ def test_an_automatic_plan_takes_as_long_as_its_report_says():
     plan = dtensor_lower.auto_shard(text, mesh="x:16", topology="dgx-a100")
     assert plan.seconds == dtensor_lower.explain(plan.module, topology="dgx-a100").step_seconds > 0
     assert " s on dgx-a100" in str(plan) and " s on " not in str(dtensor_lower.auto_shard(text, mesh="x:16"))
+
+
+def slices(report, row):
+    events = json.loads(report.to_trace())["traceEvents"]
+    (number,) = (e["tid"] for e in events if e["name"] == "thread_name" and e["args"]["name"] == row)
+    return [(e["name"], e["ts"] / 1e6, e["dur"] / 1e6) for e in events if e["ph"] == "X" and e["tid"] == number]
+
+
+def test_a_trace_unrolls_the_trips():
+    report = dtensor_lower.explain(OVERLAPPED, topology=MACHINE)
+    assert slices(report, "communication") == [("collective_permute over devices", 5 * trip, 3) for trip in range(4)]
+    dots = [start for name, start, _ in slices(report, "compute") if name == "dot_general"]
+    assert dots == [0, 3, 5, 8, 10, 13, 15, 18]
+
+
+def test_a_trace_of_a_long_loop_stays_small(monkeypatch):
+    monkeypatch.setattr("dtensor_lower._explain.trace._MAX_SLICES", 100)
+    report = dtensor_lower.explain(program(loop("%r", "%a", 10**6, dot("%next", "%x", "%b"))), topology=MACHINE)
+    *shown, (name, start, seconds) = slices(report, "loops and calls, depth 1")
+    assert 10 < len(shown) < 100 and name == f"{10**6 - len(shown)} more trips like these"
+    assert start + seconds == report.step_seconds
+
+
+def test_the_command_writes_a_trace_beside_the_report_or_instead(tmp_path, capfd):
+    (source := tmp_path / "in.mlir").write_text(OVERLAPPED)
+    assert main([str(source), "--topology=a100", "--trace", str(tmp_path / "t.json")]) == 0
+    assert "forecast step" in capfd.readouterr().out
+    assert main(["--topology=a100", "--trace", str(source)]) == 0
+    assert capfd.readouterr().out == (tmp_path / "t.json").read_text()
+    assert main([str(source), "--trace"]) == 1
+    assert "needs a topology" in capfd.readouterr().err
+
+
+def test_a_pipelined_loop_shows_its_bubble_and_its_stages():
+    mark = f"{T} attributes {{dtensor.pipeline = {{stages = 3, microbatches = 4, rounds = 2}}}} cond"
+    text = program(loop("%r", "%a", 10, dot("%next", "%x", "%b"))).replace(f"{T} cond", mark)
+    report = dtensor_lower.explain(text, topology=MACHINE)
+    assert report.bubble_seconds == pytest.approx(4)
+    assert "20% of the step, with 3 stages and 4 micro-batches" in str(report)
+    assert slices(report, "stage 2") == [("4 micro-batches", 4, 16)]
+    assert 'left:20.000%;width:80.000%" title="stage 2 works' in report.to_html()
+
+
+def test_a_name_on_the_timeline_stays_text():
+    call = f'%r = stablehlo.custom_call @"\\22><b>"(%a) : ({T}) -> {T} loc("<b>.py":1:1)'
+    page = dtensor_lower.explain(program(call), topology=MEMORY_BOUND).to_html()
+    assert 'title="@&quot;&gt;&lt;b&gt;, 2.0 s, &lt;b&gt;.py:1"' in page

@@ -116,7 +116,9 @@ def launches_of(block: ir.Block, sizes: Sizes, keeps_costly: bool = False) -> li
                 sources[result] = source
         elif name in _UPDATES:
             updated = sizes.of(inputs[-1] if name == "stablehlo.scatter" else inputs[1])
-            launches.append(Launch(op, name, dict.fromkeys(found[0].reads, 0.0) | _merged(found[1:]), updated, behind, behind[0]))
+            launches.append(
+                Launch(op, name, dict.fromkeys(found[0].reads, 0.0) | _merged(found[1:]), updated, behind, behind[0])
+            )
         else:
             launches.append(Launch(op, name, _merged(found), sum(map(sizes.of, op.results)), behind))
     return launches

@@ -23,8 +23,8 @@ from .traffic import BRANCHES, CALLS, LOOPS, blocks_of, entry_of
 from .trips import yielded
 
 _DONATED = ("tf.aliasing_output", "jax.buffer_donor")
-_HEAP_GROWTH = 1.125
-"""Temporary buffers leave gaps between them, and XLA's order of ops is not ours. Fitted to what it compiles for CPU."""
+_GAPS = 0.15
+"""The share by which gaps enlarge the temporary buffers beyond the largest. Fitted to what XLA compiles for CPU."""
 _MAX_LENT_RATIO = 4
 """A result's buffer is not lent to a value this many times smaller, since a larger one may come."""
 
@@ -111,7 +111,7 @@ class _Lifetimes:
         op, body = launch.op, launch.op.regions[1].blocks[0]
         self._keep(launch)
         self.points.append(op)
-        state, changed = [], {}
+        state, changed = [], dict[int, _Buffer]()
         for index, (before, after) in enumerate(zip(body.arguments, yielded(op.regions[1]).operands)):
             first = self._stored(launch, index)
             if before == after:
@@ -161,10 +161,12 @@ def _assign(arguments: list[_Buffer], results: list[_Buffer], buffers: list[_Buf
             placed.add(result)
             vacancies.append(_Buffer(result.size, free_from, result.start - 1))
     changes = [0] * (points + 1)
-    for buffer in _without_room(vacancies, [b for b in buffers if b not in placed and b.start <= b.end]):
+    heap = _without_room(vacancies, [b for b in buffers if b not in placed and b.start <= b.end])
+    for buffer in heap:
         changes[buffer.start] += buffer.size
         changes[buffer.end + 1] -= buffer.size
-    return [fixed + int(used * _HEAP_GROWTH) for used in itertools.accumulate(changes)]
+    largest = max((buffer.size for buffer in heap), default=0)
+    return [fixed + used + int(max(0, used - largest) * _GAPS) for used in itertools.accumulate(changes)]
 
 
 def _without_room(vacancies: list[_Buffer], buffers: list[_Buffer]) -> list[_Buffer]:

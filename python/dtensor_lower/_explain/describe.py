@@ -29,6 +29,7 @@ from .fields import Boundary, CountedCollective, Memory, Part, Tiling, Work, num
 from .naming import SourceWording
 from .report import Report
 from .source import place_of
+from .timeline import bubble_seconds, tracks_of
 
 _MEMORY_POINTS, _MAX_DRAWN_DEVICES = 200, 1024
 _NO_LOCATIONS = (
@@ -82,6 +83,7 @@ class _Describer:
         self._work: list[Work] = []
         self._meshes: list[Mesh] = []
         self._shardings: dict[Sharding, int] = {}
+        self._places: dict[ir.Location, str] = {}
         self._in_source = False
 
     def partition(self, module: ir.Module, partitioner: SpmdPartition) -> None:
@@ -107,6 +109,8 @@ class _Describer:
             for v, label in (self.wording.labels if self.wording else {}).items()
         ]
         step = forecast(module, self._topology, self._meshes, kernels)
+        axes = {kernel.op: collective.axes for kernel, collective in zip(kernels, collectives)}
+        tracks = tracks_of(step, axes, self._place)
         notes = {
             _NO_LOCATIONS: collectives and not self._in_source,
             _UNKNOWN_TRIPS: not all(c.trips_known for c in collectives),
@@ -135,6 +139,8 @@ class _Describer:
             other_compute_seconds=step.other_compute,
             exposed_seconds=step.exposed,
             hidden_seconds=step.hidden,
+            bubble_seconds=bubble_seconds(tracks),
+            timeline=tracks if self._topology.is_machine else [],
         )
 
     def _collective(self, kernel: Kernel) -> CountedCollective:
@@ -169,10 +175,12 @@ class _Describer:
         points = live_bytes(module)
         step = -(-len(points) // _MEMORY_POINTS)
         highest = (max(points[i : i + step], key=lambda point: point[0]) for i in range(0, len(points), step))
-        return [
-            Memory(op.name.partition(".")[2], str(place_of([op.location], self._input_name)), size)
-            for size, op in highest
-        ]
+        return [Memory(op.name.partition(".")[2], self._place(op), size) for size, op in highest]
+
+    def _place(self, op: ir.Operation) -> str:
+        if (location := op.location) not in self._places:
+            self._places[location] = str(place_of([location], self._input_name))
+        return self._places[location]
 
     def _index(self, sharding: Sharding) -> int:
         return self._shardings.setdefault(sharding, len(self._shardings))

@@ -77,6 +77,45 @@ class Work:
 
 
 @dataclass(frozen=True)
+class Stages:
+    """Of a pipelined loop. Each stage starts one trip after the one before it, or if `reverse` the one after it."""
+
+    count: int
+    microbatches: int
+    rounds: int
+    reverse: bool
+
+    @property
+    def busy_trips(self) -> int:
+        return self.microbatches * self.rounds
+
+    def first_trip(self, stage: int) -> int:
+        return self.count - 1 - stage if self.reverse else stage
+
+
+@dataclass(frozen=True)
+class Interval:
+    """An op's time on a track. A loop, a call or a conditional runs `Report.timeline[track]`, `trips` times."""
+
+    activity: str
+    name: str
+    location: str
+    start: float
+    seconds: float
+    trips: int
+    track: int | None
+    stages: Stages | None
+
+
+@dataclass(frozen=True)
+class Track:
+    """One run of the whole program, or of a block inside it."""
+
+    seconds: float
+    intervals: list[Interval]
+
+
+@dataclass(frozen=True)
 class Suggestion:
     text: str
     location: str | None
@@ -142,6 +181,8 @@ class ReportFields:
     other_compute_seconds: float = 0
     exposed_seconds: float = 0
     hidden_seconds: float = 0
+    bubble_seconds: float = 0
+    timeline: list[Track] = dataclasses.field(default_factory=list)
 
     @property
     def is_timed(self) -> bool:
@@ -150,6 +191,16 @@ class ReportFields:
 
     def to_json(self) -> str:
         return json.dumps({"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}, indent=1) + "\n"
+
+
+def runs_of(tracks: list[Track]) -> list[int]:
+    """How often each track of a timeline runs in a step."""
+    runs = [int(number == 0) for number in range(len(tracks))]
+    for number, track in enumerate(tracks):
+        for interval in track.intervals:
+            if interval.track is not None:
+                runs[interval.track] += runs[number] * interval.trips
+    return runs
 
 
 def number(value: float) -> float:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import base64
 import hashlib
-import html
 import math
 from importlib import resources
 from urllib.parse import quote
 
 from .fields import ReportFields, Tiling
-from .tables import Cell, Figure, Shardings, Table, boundary, heading, printable, size, summary, tables
+from .page_timeline import timeline
+from .tables import Cell, Figure, Shardings, Table, as_html, boundary, heading, size, summary, tables
 
 _CELL, _GAP = 16, 2
 _LEGEND = (
@@ -19,16 +19,12 @@ _LEGEND = (
 )
 
 
-def _text(text: str) -> str:
-    return html.escape(printable(text))
-
-
 def page(report: ReportFields) -> str:
     style, script = ((resources.files(__package__) / name).read_text("utf-8") for name in ("page.css", "page.js"))
     columns = [*report.mesh.values()][-1] if report.mesh else 1
     style += "".join(_drawing(index, tiling, columns) for index, tiling in enumerate(report.shardings) if tiling.tiles)
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    cards = "".join(f"<div>{name}<b>{value}</b>{_text(remark)}</div>" for name, value, remark in summary(report))
+    cards = "".join(f"<div>{name}<b>{value}</b>{as_html(remark)}</div>" for name, value, remark in summary(report))
     found = list(tables(report))
     details, digests = ("".join(_table(t, report) for t in found if t.is_digest == kind) for kind in (False, True))
     return f"""<!doctype html>
@@ -37,11 +33,12 @@ def page(report: ReportFields) -> str:
 <meta name="viewport" content="width=device-width">
 <meta http-equiv="Content-Security-Policy"
   content="default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src 'sha256-{digest}'">
-<title>{_text(heading(report))}</title>
+<title>{as_html(heading(report))}</title>
 <style>{style}</style>
-<h1>{_text(heading(report))}</h1>
+<h1>{as_html(heading(report))}</h1>
 <div class="cards">{cards}</div>
-{"".join(f'<p class="note">{_text(note)}</p>' for note in report.notes)}
+{"".join(f'<p class="note">{as_html(note)}</p>' for note in report.notes)}
+{timeline(report)}
 {details}
 <h2>Memory along the program</h2>
 {_memory(report)}
@@ -61,17 +58,21 @@ def _table(table: Table, report: ReportFields) -> str:
     )
     rows = "\n".join(f"<tr>{''.join(_cell(cell, report) for cell in row)}</tr>" for row in table.rows)
     legend = f'<p class="legend">{_LEGEND}</p>' if report.shardings and "sharding" in table.columns else ""
-    return f"<section><h2>{_text(table.title)}</h2><table><thead><tr>{head}<tbody>\n{rows}</table>{legend}</section>\n"
+    return (
+        f"<section><h2>{as_html(table.title)}</h2><table><thead><tr>{head}<tbody>\n{rows}</table>{legend}</section>\n"
+    )
 
 
 def _cell(cell: Cell, report: ReportFields) -> str:
     if isinstance(cell, Figure):
         return f'<td class="figure" data-value="{cell.value}">{cell.text}</td>'
     if isinstance(cell, Shardings):
-        drawn = (f'<figure><i class="tiles{i}"></i>{_text(report.shardings[i].text)}</figure>' for i in cell.indices)
+        drawn = (f'<figure><i class="tiles{i}"></i>{as_html(report.shardings[i].text)}</figure>' for i in cell.indices)
         return f'<td><div class="shardings">{"→".join(drawn)}</div></td>'
     return (
-        f"<td>{_text(cell)}</td>" if isinstance(cell, str) else f"<td class=prose>{'<br>'.join(map(_text, cell))}</td>"
+        f"<td>{as_html(cell)}</td>"
+        if isinstance(cell, str)
+        else f"<td class=prose>{'<br>'.join(map(as_html, cell))}</td>"
     )
 
 
@@ -100,7 +101,7 @@ def _memory(report: ReportFields) -> str:
     peak = report.peak_bytes
     bars = "".join(
         f'<i{" class=peak" * (point.bytes == peak)} style="height:{point.bytes / (peak or 1):.1%}"'
-        f' title="{size(point.bytes).text} at {_text(point.op)}, {_text(point.location)}"></i>'
+        f' title="{size(point.bytes).text} at {as_html(point.op)}, {as_html(point.location)}"></i>'
         for point in report.memory
     )
     return f'<div class="memory"><span>{size(peak).text}</span>{bars}</div>'

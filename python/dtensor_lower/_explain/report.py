@@ -8,6 +8,7 @@ from .diff import difference
 from .fields import ReportFields
 from .page import page
 from .tables import as_text
+from .trace import trace
 
 
 class Report(ReportFields):
@@ -16,6 +17,10 @@ class Report(ReportFields):
     def to_html(self) -> str:
         """One page that needs no network."""
         return page(self)
+
+    def to_trace(self) -> str:
+        """The forecast timeline, as JSON that Perfetto opens. Raises `Error` unless a topology was given."""
+        return trace(self)
 
     def compared_with(self, other: Report | str | bytes, filename: str = "<report>") -> Report:
         """This report, with its differences from an earlier one or from the JSON of one."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import html
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -75,7 +76,11 @@ def summary(report: ReportFields) -> Iterator[tuple[str, str, str]]:
     if report.is_timed:
         exposed = _share(report.exposed_seconds, report.step_seconds).text
         yield "forecast step", duration(report.step_seconds).text, f"on {report.topology}; {exposed} is communication"
-    yield "peak memory", size(report.peak_bytes).text, f"of live values, at {peak.location}"
+    if pipelines := [loop.stages for track in report.timeline for loop in track.intervals if loop.stages]:
+        shapes = dict.fromkeys(f"{stages.count} stages and {stages.microbatches} micro-batches" for stages in pipelines)
+        share = _share(report.bubble_seconds, report.step_seconds).text
+        yield "pipeline bubble", duration(report.bubble_seconds).text, f"{share} of the step, with {'; '.join(shapes)}"
+    yield "peak memory", size(report.peak_bytes).text, f"estimated, at {peak.location}"
     if report.flops_per_device:
         share = _share(report.replicated_flops, report.flops_per_device).text
         yield "matmul work", _flops(report.flops_per_device).text, f"per device; {share} repeats other devices' work"
@@ -169,6 +174,10 @@ def as_text(report: ReportFields) -> str:
 def printable(text: str) -> str:
     """Users' names cannot steer the terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def as_html(text: str) -> str:
+    return html.escape(printable(text))
 
 
 def _aligned(table: Table) -> Iterator[str]:

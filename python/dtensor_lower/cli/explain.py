@@ -19,18 +19,25 @@ def _read_flags(arguments: list[str]) -> argparse.Namespace:
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="write JSON; a following NAME.json is the output")
     form.add_argument("--html", action="store_true", help="write a page; a following NAME.html is the output")
+    form.add_argument("--trace", action="store_true", help="write a timeline for Perfetto, or add it as NAME.json")
+    parser.add_argument("--trace-file", help=argparse.SUPPRESS)
     parser.add_argument("-o", dest="output", default="-", metavar="OUT", help="by default standard output")
     parser.add_argument("--diff", metavar="OTHER", help="compare with an earlier program, or with its JSON report")
     parser.add_argument("--against-xla", action="store_true", help="also count the bytes of XLA's partitioner")
     parser.add_argument("--max-bytes", metavar="SIZE", help="fail if a device receives more, such as 1.5GiB")
     parser.add_argument("--suggestions", type=int, default=3, metavar="N", help="annotations to propose; 0 is fastest")
-    parser.add_argument("--topology", metavar="NAME|FILE", help="estimate times for it, and plan for time")
+    parser.add_argument("--topology", metavar="NAME|FILE", help="forecast a step on it, and plan for time")
     parser.add_argument("--devices", type=int, metavar="N", help="for a program that does not say how many")
     parser.add_argument("--spmd-partition", default="", metavar="OPTIONS", help="that pass's options")
-    named = (
-        re.fullmatch(r"--(json|html) .*\.\1", f"{a} {b}", re.I | re.S) for a, b in zip(["", *arguments], arguments)
-    )
-    return parser.read([f"-o={word}" if is_output else word for word, is_output in zip(arguments, named)])
+    words: list[str] = []
+    for flag, word in zip(["", *arguments], arguments):
+        if re.fullmatch(r"--(json|html) .*\.\1", f"{flag} {word}", re.I | re.S):
+            words.append(f"-o={word}")
+        elif re.fullmatch(r"--trace .*\.(json|trace)", f"{flag} {word}", re.I | re.S):
+            words[-1] = f"--trace-file={word}"
+        else:
+            words.append(word.replace("--trace=", "--trace-file=", 1) if word.startswith("--trace=") else word)
+    return parser.read(words)
 
 
 def _main(arguments: list[str]) -> int:
@@ -50,7 +57,12 @@ def _main(arguments: list[str]) -> int:
         report = report.compared_with(
             other[0] if is_json else explain(parse(*other), suggestions=0, **options), other[1]
         )
-    text = report.to_json() if flags.json else report.to_html() if flags.html else f"{report}\n"
+    if flags.trace_file:
+        write_output(flags.trace_file, report.to_trace().encode())
+    if flags.trace:
+        text = report.to_trace()
+    else:
+        text = report.to_json() if flags.json else report.to_html() if flags.html else f"{report}\n"
     write_output(flags.output, text.encode())
     if limit is not None and report.bytes_per_device > limit:
         raise Error(

@@ -9,9 +9,12 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import io
+import math
+import os
 import sys
 import time
 import zipfile
+from pathlib import Path
 
 import numpy as np
 
@@ -23,6 +26,7 @@ from dtensor_lower.runtime.isolation import call_isolated
 from dtensor_passes.options import parse_byte_size, with_options
 
 _QUIET_SECONDS = 1
+_MEASURED_CPUS, _MAX_MEASURED_CPUS = 8, 64
 
 
 def _load(path: str) -> list[np.ndarray]:
@@ -70,6 +74,37 @@ def _verify(parser: Flags, flags: argparse.Namespace) -> int:
     return 0 if result.ok else 1
 
 
+def _measure(parser: Flags, flags: argparse.Namespace) -> int:
+    """Unlike a program's run, this uses JAX's own devices, which may be accelerators and may span processes."""
+    if flags.input != "-" or flags.output or flags.inputs or flags.engine or flags.verify is not None:
+        parser.error("--measure-topology runs no program; it takes only --devices and the flags for several processes")
+    cluster = flags.coordinator, flags.processes, flags.process_id
+    if any(flag is not None for flag in cluster) and (None in cluster or not 0 <= flags.process_id < flags.processes):
+        parser.error("several processes need --coordinator HOST:PORT, --processes N and a --process-id from 0 to N-1")
+    if (flags.devices or 0) > _MAX_MEASURED_CPUS or not 0 < flags.timeout < 1e9:
+        parser.error(f"expected at most {_MAX_MEASURED_CPUS} --devices, and a positive --timeout")
+    if flags.measure_topology != "-" and not Path(flags.measure_topology).resolve().parent.is_dir():
+        raise Error("cannot write the output: its folder does not exist", flags.measure_topology)
+    import jax
+
+    from dtensor_lower.runtime.measure import measure_topology, topology_text
+
+    is_count_given = jax.config.jax_num_cpu_devices > 0 or "device_count" in os.environ.get("XLA_FLAGS", "")
+    if flags.devices or not (is_count_given or flags.coordinator):
+        jax.config.update("jax_num_cpu_devices", flags.devices or _MEASURED_CPUS)
+    if flags.coordinator:
+        jax.distributed.initialize(
+            *cluster,
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=flags.coordinator,
+            initialization_timeout=math.ceil(flags.timeout),
+        )
+    write_output(flags.measure_topology, topology_text(measure_topology()).encode())
+    if flags.coordinator:
+        jax.distributed.shutdown()
+    return 0
+
+
 def _main(arguments: list[str]) -> int:
     parser = Flags("dtensor-run", __doc__)
     parser.add_argument("--engine", type=str.lower, choices=["xla", "tf"], help="by default tf if there are tf.* ops")
@@ -87,9 +122,17 @@ def _main(arguments: list[str]) -> int:
         "--verify='…' takes the options of --spmd-partition, and --inputs has global arrays",
     )
     parser.add_argument("--max-bytes", default="4GiB", help="--verify checks a larger program one op at a time")
+    parser.add_argument("--measure-topology", metavar="OUT.json", help="time the devices at hand instead of running")
+    parser.add_argument("--coordinator", metavar="HOST:PORT", help="to measure several processes: where the first is")
+    parser.add_argument("--processes", type=int, metavar="N", help="how many they are")
+    parser.add_argument("--process-id", type=int, metavar="I", help="which of them this is")
     flags = parser.read(["--verify=" if word == "--verify" else word for word in arguments])
     if flags.seed < 0 or (flags.devices or 0) < 0:
         parser.error("--seed and --devices must not be negative")
+    if flags.measure_topology is not None:
+        return _measure(parser, flags)
+    if (flags.coordinator, flags.processes, flags.process_id) != (None, None, None):
+        parser.error("--coordinator, --processes and --process-id are for --measure-topology")
     if flags.verify is not None:
         return _verify(parser, flags)
 

@@ -1,0 +1,82 @@
+"""The timeline of the HTML page: the whole step, and one trip of each loop that matters."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from .fields import Interval, ReportFields, Stages, Track, runs_of
+from .tables import as_html, duration
+
+_MAX_TRACKS, _LEAST_SHARE = 8, 0.02
+_MAX_STAGES = 16
+_SLOTS = 1000
+"""Ops that are shorter than a track's time over this are drawn together."""
+_LEGEND = (
+    '<p class="legend timeline-legend"><i class="matmul"></i>matmuls <i class="compute"></i>other compute '
+    '<i class="collective"></i>collectives <i class="block"></i>loops and calls. '
+    "The device waits where its upper lane is empty. Point at a bar to see its op and its line.</p>"
+)
+
+
+def timeline(report: ReportFields) -> str:
+    tracks = report.timeline
+    if not tracks or not report.step_seconds:
+        return ""
+    runs = runs_of(tracks)
+    shares = {number: runs[number] * track.seconds / report.step_seconds for number, track in enumerate(tracks)}
+    longest = sorted(shares, key=lambda number: -shares[number])[:_MAX_TRACKS]
+    letters = dict(zip(sorted(number for number in longest if number and shares[number] >= _LEAST_SHARE), "ABCDEFGH"))
+    callers = {interval.track: interval for track in tracks for interval in track.intervals}
+    sections = [_track("The step", tracks[0], letters)]
+    for number, letter in letters.items():
+        caller = callers[number]
+        title = f"{letter}: one of {runs[number]} runs in the {caller.name} at {caller.location}"
+        sections.append(_track(title, tracks[number], letters))
+    return f'<h2>Timeline of one device, as forecast</h2><div class="timeline">{"".join(sections)}</div>{_LEGEND}'
+
+
+def _track(title: str, track: Track, letters: dict[int, str]) -> str:
+    lanes = {
+        "compute": [interval for interval in track.intervals if interval.activity != "collective"],
+        "communication": [interval for interval in track.intervals if interval.activity == "collective"],
+    }
+    rows = [_lane(name, "".join(_bars(lane, track.seconds, letters))) for name, lane in lanes.items()]
+    pipelines = [(interval, interval.stages) for interval in track.intervals if interval.stages]
+    count = max((stages.count for _, stages in pipelines), default=0)
+    shown = min(count, _MAX_STAGES)
+    for stage in (index * (count - 1) // max(1, shown - 1) for index in range(shown)):
+        bars = (_stage(loop, stages, stage, track.seconds) for loop, stages in pipelines if stage < stages.count)
+        rows.append(_lane(f"stage {stage}", "".join(bars), "stage"))
+    return f"<h3>{as_html(title)}<span>{duration(track.seconds).text}</span></h3>{''.join(rows)}"
+
+
+def _lane(name: str, bars: str, style: str = "") -> str:
+    return f'<div class="lane {style}"><span>{name}</span><div>{bars}</div></div>'
+
+
+def _bars(intervals: Sequence[Interval], whole: float, letters: dict[int, str]) -> Iterator[str]:
+    def slot(interval: Interval) -> float:
+        is_short = interval.seconds * _SLOTS < whole
+        return interval.start * _SLOTS // whole if is_short else -1 - interval.start
+
+    for _, group in itertools.groupby((interval for interval in intervals if interval.seconds), slot):
+        together = list(group)
+        main, seconds = max(together, key=lambda x: x.seconds), sum(x.seconds for x in together)
+        others = f" and {len(together) - 1} more" if len(together) > 1 else ""
+        hint = f"{main.name}{others}, {duration(seconds).text}, {main.location}"
+        label = "" if main.track is None else f"{main.trips} × {letters.get(main.track, 'trip')}"
+        yield _bar(main.activity, together[0].start / whole, seconds / whole, hint, label)
+
+
+def _stage(loop: Interval, stages: Stages, stage: int, whole: float) -> str:
+    trip = loop.seconds / loop.trips
+    idle = duration(loop.seconds - stages.busy_trips * trip).text
+    busy = (loop.start + stages.first_trip(stage) * trip) / whole, stages.busy_trips * trip / whole
+    return _bar("bubble", loop.start / whole, loop.seconds / whole, f"bubble, {idle}") + _bar(
+        "matmul", *busy, f"stage {stage} works on {stages.microbatches} micro-batches"
+    )
+
+
+def _bar(style: str, left: float, width: float, hint: str, label: str = "") -> str:
+    return f'<i class="{style}" style="left:{left:.3%};width:{width:.3%}" title="{as_html(hint)}">{label}</i>'
