@@ -21,7 +21,6 @@ from dtensor_dialect.walk import all_ops, ancestors
 
 from ..analysis.trips import yielded
 from ..spmd.decide.choices import is_rebuilt
-from ..spmd.decide.problem import is_handed_on
 from ..spmd.graph import COPY, Node, Pin
 from ..spmd.plan import ComputeStep, Copy, MoveStep, Plan, RegionStep, WholeStep
 from ..spmd.read.annotations import CHOICE, HLO, PLANNED, SDY, WRITTEN
@@ -165,9 +164,9 @@ class Writer:
         op = node.op
         starts = [(op.results[index], ir.InsertionPoint.after(op))]
         if node.name == "stablehlo.while":
-            if node.operands[index].depth and is_handed_on(node, index):
-                return
             body = op.regions[1].blocks[0]
+            if node.operands[index].depth and yielded(op.regions[1]).operands[index] == body.arguments[index]:
+                return  # A constant that is only handed on is built wherever it is needed.
             starts.append((body.arguments[index], ir.InsertionPoint.at_block_begin(body)))
         for x, ip in starts:
             if uses := _uses(x):
