@@ -108,6 +108,12 @@ def test_a_dot_reads_a_transpose_in_place_but_not_a_computed_value():
     assert parts(f"%t = stablehlo.tanh %a : {T}\n" + dot("%r", "%t", "%b"), MEMORY_BOUND) == (3, 2, 0, 0)
 
 
+def test_a_product_that_is_only_added_to_something_is_not_written():
+    body = dot("%d", "%a", "%b") + f"%r = stablehlo.add %d, %b : {T}"
+    assert parts(body, MEMORY_BOUND) == (2, 2, 0, 0)
+    assert parts(body + "\n" + dot("%again", "%d", "%b"), MEMORY_BOUND) == (6, 3, 0, 0)
+
+
 def test_an_update_touches_only_its_slice():
     body = f"""%z = stablehlo.constant dense<0> : tensor<i32>
         %row = stablehlo.slice %b [0:1, 0:10] : ({T}) -> tensor<1x10xf32>

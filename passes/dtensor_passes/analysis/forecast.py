@@ -12,15 +12,15 @@ Nothing is in flight at the end of a block, so all trips of a loop take the same
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Literal, NamedTuple
 
 from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.mesh import Mesh
 
 from ..planners.topology import Topology
-from .flops import matmul_of
-from .fusion import Launch, Sizes, launches_of
+from .flops import MATMULS, matmul_of
+from .fusion import Launch, Sizes, launches_of, passed_to_epilogues
 from .traffic import BRANCHES, CALLS, LOOPS, Kernel, blocks_of, entry_of, kernels_of
 from .trips import trip_count
 
@@ -74,12 +74,14 @@ class _Forecaster:
     def block(self, block: ir.Block) -> Forecast:
         if block not in self._blocks:
             streams = _Streams(self._topology.achieved.overlap)
-            for launch in launches_of(block, self._sizes)[:-1]:
-                self._run(launch, streams)
+            launches = launches_of(block, self._sizes)
+            passed = passed_to_epilogues(launches, self._sizes)
+            for launch in launches[:-1]:
+                self._run(launch, streams, passed)
             self._blocks[block] = streams.finish()
         return self._blocks[block]
 
-    def _run(self, launch: Launch, streams: _Streams) -> None:
+    def _run(self, launch: Launch, streams: _Streams, passed: Container[ir.Value]) -> None:
         op, name, topology = launch.op, launch.name, self._topology
         if op in self._collectives:
             streams.communicate(launch, self._collectives[op])
@@ -94,9 +96,11 @@ class _Forecaster:
         elif (name in BRANCHES or name in CALLS) and (blocks := blocks_of(op, self._symbols)):
             streams.enter(op, max(map(self.block, blocks), key=lambda inner: inner.seconds), 1)
         elif matmul := matmul_of(op, self._attributes):
+            if name in MATMULS and op.result in passed:
+                matmul = matmul._replace(touched=matmul.touched - launch.written)
             streams.compute("matmul", op, topology.matmul_seconds(matmul))
         elif name not in _FREE:
-            touched = sum(launch.reads.values()) + launch.written
+            touched = sum(read for value, read in launch.reads.items() if value not in passed) + launch.written
             streams.compute("compute", op, topology.launch + topology.memory_seconds(touched))
 
 

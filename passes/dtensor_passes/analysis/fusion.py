@@ -43,6 +43,7 @@ _FUSED = _RENAMING | _SLICING | _STRIDING | _CHEAP | _COSTLY
 _UPDATES = _named("dynamic_update_slice scatter")
 """They change their first operand in place."""
 _FUSING = _FUSED | _UPDATES | _named("reduce reduce_window")
+_EPILOGUES = (_FUSED - _MOVING - _RENAMING) | _named("dynamic_update_slice")
 _MAX_FUSED_READS = 32
 
 
@@ -122,6 +123,22 @@ def launches_of(block: ir.Block, sizes: Sizes, keeps_costly: bool = False) -> li
         else:
             launches.append(Launch(op, name, _merged(found), sum(map(sizes.of, op.results)), behind))
     return launches
+
+
+def passed_to_epilogues(launches: Sequence[Launch], sizes: Sizes) -> set[ir.Value]:
+    """The results of matmuls that only one elementwise launch reads, such as a gradient that is added to a sum.
+
+    The matmul's kernel does that work as well, so they need not be written and read again.
+    """
+    readers = Counter(value for launch in launches for value in launch.reads)
+    products = {launch.op.result for launch in launches if launch.name in MATMULS}
+    return {
+        value
+        for launch in launches
+        if launch.name in _EPILOGUES
+        for value, read in launch.reads.items()
+        if value in products and readers[value] == 1 and read == sizes.of(value)
+    }
 
 
 def _inputs(op: ir.Operation) -> list[ir.Value]:

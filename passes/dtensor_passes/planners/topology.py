@@ -135,7 +135,7 @@ class Topology:
         return self.launch + max(arithmetic + self.memory_seconds(matmul.touched), arithmetic * padding)
 
 
-_FITTED = Achieved(matmul=0.8, memory=0.7, link=0.8, overlap=0.6)
+_FITTED = Achieved(matmul=0.75, memory=0.85, link=0.8, overlap=0.8)
 """To training runs on A100 clusters. The other machines are assumed to reach the same shares."""
 
 
