@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dtensor_dialect import axes as ax
 from dtensor_dialect.axes import Axes
 from dtensor_dialect.sharding import Sharding
 
@@ -69,6 +70,7 @@ class Encoding:
         self, groups: Repeats, current: Sequence[Choice], menus: Menus, prices: Prices, holds_shared: bool = True
     ) -> None:
         self._groups, self._prices, self._holds_shared = groups, prices, holds_shared
+        self._units = tuple(map(ax.ordered, menus.units))
         self._sizes, self._slots = [1], list[_Slot]()
         self._terms: dict[tuple[int, int, PriceTable], int] = {}
         self._weights: list[float] = []
@@ -153,6 +155,8 @@ class Encoding:
         else:
             uses = decision.uses if decision.kind is Kind.CARRIED and decision.node.regions else []
         sources = [source for use in uses if (source := self._source(use))]
+        if len(sources) < len(uses) and _reads_to_update(decision.node):
+            return (*self._units, ax.ordered(sum(self._units, ()))) if len(self._units) > 1 else self._units
         return tuple(dict.fromkeys([axes for source in sources for axes in source.column.pendings]))
 
     def _slot(self, decision: Decision, menu: Menu) -> _Slot:
@@ -222,6 +226,15 @@ class Encoding:
                         spans = [(spans[0][0], max(until for _, until in spans))]
                     holds += [(shared, *span) for span in spans]
         return holds
+
+
+def _reads_to_update(node: Node) -> bool:
+    """Whether it slices a buffer that is also updated, as a loop does that adds terms to one row of it at a time.
+
+    The axes over which those terms are pending are known only later, so any may be.
+    """
+    users = node.operands[0].users if node.name == "stablehlo.dynamic_slice" else ()
+    return any(user.name == "stablehlo.dynamic_update_slice" for user in users)
 
 
 def _may_follow(node: Node, use: Use) -> bool:

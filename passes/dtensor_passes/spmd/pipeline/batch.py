@@ -78,7 +78,7 @@ class Batch:
 def find_batches(function: FlatFunction, loop: LayerLoop) -> list[Batch]:
     """The batches that the loop has, the most major dimension first. If it has none, raises why the first one fails."""
     layer = _Layer(function, loop)
-    activations = [state.argument for state in loop.carried if not _only_accumulates(state)]
+    activations = [state.argument for state in loop.carried if not only_accumulates(state)]
     activations.sort(key=lambda value: -math.prod(shape_of(value)))
     reshapes = [node for node in layer.nodes if node.name == "stablehlo.reshape"]
     parts = sorted({size for node in reshapes for rule in node.rules[:1] for size in rule.sizes}, reverse=True)
@@ -97,13 +97,14 @@ def find_batches(function: FlatFunction, loop: LayerLoop) -> list[Batch]:
     raise refusals[0] if refusals else Refusal("it hands no batch of several rows from layer to layer")
 
 
-def _only_accumulates(state: Carried) -> bool:
+def only_accumulates(state: Carried) -> bool:
     """Whether the layer adds terms to the value, and does not otherwise look at it."""
     value = state.argument
     while len(users := users_of(value)) == 1 and value != state.returned:
         (user,) = users
         subtracts = user.name == "stablehlo.subtract" and user.operands[0] == value
-        if user.name != "stablehlo.add" and not subtracts and not is_constraint(user):
+        copies = is_constraint(user) or (user.name == "stablehlo.convert" and user.result.type == value.type)
+        if user.name != "stablehlo.add" and not subtracts and not copies:
             return False
         value = user.result
     return value == state.returned and len(users) == 1
@@ -143,9 +144,6 @@ class _Layer:
         batch = Batch(size)
         self._spread_rows(batch, seed, rows)
         self._spread_sums(batch)
-        for state in self._loop.carried:
-            if state.argument in batch.sums and not _only_accumulates(state):
-                raise Refusal("a sum over the batch is handed to the next layer, which does more than add to it")
         self._check_work_is_divided(batch)
         return batch
 

@@ -17,6 +17,7 @@ from ..read.unshard import is_constraint
 from ..rules import is_opaque
 from ..rules.custom import Registered
 from .batch import BRANCHING, Batch, Cut, Rows, summed_operands
+from .loops import only_reshapes
 from .schedule import Schedule
 from .source import FlatFunction
 
@@ -58,6 +59,12 @@ def _by_shard(dealt: Shape, rows: Rows, schedule: Schedule, padded: bool) -> Sha
 def widened(element: ir.Type) -> ir.Type:
     """The type in which a sum is added up. In a narrow float, later micro-batches would be lost to rounding."""
     return ir.F32Type.get() if isinstance(element, ir.FloatType) and element.width < 32 else element
+
+
+def counted_once(b: HloOps, x: ir.Value, microbatch: ir.Value) -> ir.Value:
+    """A value that is added to a sum over the batch is a term of the first micro-batch only."""
+    x = b.convert(x, widened(element_of(x)))
+    return b.select(b.compare("EQ", microbatch, b.index(0)), x, b.fill(shape_of(x), element_of(x), 0))
 
 
 def build_while(
@@ -117,12 +124,10 @@ class LayerBuilder:
         return b.reshape(part, micro_shape(shape_of(whole), rows, self._schedule))
 
     def _term(self, value: ir.Value) -> ir.Value:
-        """This micro-batch's term of a sum. What is not a sum over the batch counts for the first one only."""
-        b = self._b
-        x = b.convert(self._values[value], widened(element_of(value)))
+        """This micro-batch's term of a sum."""
         if value in self._batch.sums or splat_of(self._function.values[value]) == 0:
-            return x
-        return b.select(b.compare("EQ", self._microbatch, b.index(0)), x, b.fill(shape_of(x), element_of(x), 0))
+            return self._b.convert(self._values[value], widened(element_of(value)))
+        return counted_once(self._b, self._values[value], self._microbatch)
 
     def _line(self, line: ir.Value, rows: Rows, shape: Shape) -> ir.Value:
         """This micro-batch's part of a vector along the batch's dimension, repeated along all others."""
@@ -194,11 +199,15 @@ class LayerBuilder:
         wide = [widened(element_of(value)) for value in op.results]
         if node.name == "stablehlo.convert":
             return [b.convert(operands[0], wide[0])]
-        if is_opaque(node.name):  # A kernel has the types that it has.
+        if only_reshapes(op):  # A sum stays pending through a reshape, but not through a broadcast.
+            return [b.reshape(operands[0], shape_of(op.result))]
+        # A product is wide from the start only so that it can stay a pending sum over the data shards.
+        is_product = cut is not None and node.name in _CONTRACTIONS
+        if is_opaque(node.name) or (is_product and self._schedule.shards == 1):
             operands = [b.convert(x, element_of(value)) for x, value in zip(operands, op.operands)]
             new = self._clone(op, operands, [value.type for value in op.results])
         else:
-            if not cut or node.name not in _CONTRACTIONS:
+            if not is_product:
                 operands = [b.convert(x, widened(element_of(x))) for x in operands]
             new = self._clone(op, operands, [_tensor(shape_of(v), element) for v, element in zip(op.results, wide)])
             for block in (block for region in new.regions for block in region.blocks):

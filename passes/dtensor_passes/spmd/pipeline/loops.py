@@ -202,15 +202,17 @@ def _is_annotated(op: ir.Operation) -> bool:
 
 def _before_reshapes(value: ir.Value) -> ir.Value:
     """The earliest value that has the same elements in the same order."""
-    while op := _producer(value):
-        if op.name == "stablehlo.broadcast_in_dim":
-            dims = list(op.attributes["broadcast_dimensions"])
-            if dims != sorted(dims) or math.prod(shape_of(value)) != math.prod(shape_of(op.operands[0])):
-                break
-        elif op.name != "stablehlo.reshape" and not is_constraint(op):
-            break
+    while (op := _producer(value)) and (only_reshapes(op) or is_constraint(op)):
         value = op.operands[0]
     return value
+
+
+def only_reshapes(op: ir.Operation) -> bool:
+    """Whether it is a reshape, or a broadcast that only adds dimensions of size 1."""
+    if op.name != "stablehlo.broadcast_in_dim":
+        return bool(op.name == "stablehlo.reshape")
+    dims = list(op.attributes["broadcast_dimensions"])
+    return dims == sorted(dims) and math.prod(shape_of(op.result)) == math.prod(shape_of(op.operands[0]))
 
 
 def _is_tensor(value: ir.Value) -> bool:

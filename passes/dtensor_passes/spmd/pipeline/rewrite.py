@@ -64,18 +64,27 @@ class _Finder:
     def pipelines_in(self, region: Region) -> Iterator[Pipeline]:
         for node in region.nodes:
             if node.name == "stablehlo.while" and (pipeline := self._pipeline(node)):
-                self._taken.add(pipeline.stages.axes)
+                self._note(pipeline)
                 yield pipeline
             else:
                 for inner in node.regions:
                     yield from self.pipelines_in(inner)
 
+    def _note(self, pipeline: Pipeline) -> None:
+        """What a pipeline writes stays on its stages, so a loop that reads nothing else has the same stages."""
+        self._taken.add(axes := pipeline.stages.axes)
+        for stack in pipeline.loop.writes:
+            value = self._function.values[stack.whole]
+            others = (tuple(axis for axis in some if axis not in axes) for some in value.sharding.dims)
+            value.sharding = value.sharding._replace(dims=tuple(others)).with_dim(stack.layer_dim, axes)
+
     def _pipeline(self, node: Node) -> Pipeline | None:
         function = self._function
         forms = layer_loops(function, node.op) if all(x in function.values for x in node.op.results) else []
         if forms:
-            propagate_up_to(function, node.op)
-        for loop in (form for form in forms if split_layers(function, form)):
+            propagate_up_to(function, node.op, inclusive=False)
+        for loop in [form for form in forms if split_layers(function, form)]:
+            propagate_up_to(function, node.op, inclusive=True)
             try:
                 return self._planned(loop)
             except Refusal as refusal:

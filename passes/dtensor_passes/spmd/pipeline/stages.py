@@ -40,15 +40,16 @@ class StageAxes:
         return ax.count(self.axes)
 
 
-def propagate_up_to(function: FlatFunction, loop: ir.Operation) -> None:
+def propagate_up_to(function: FlatFunction, loop: ir.Operation, *, inclusive: bool) -> None:
     """What follows a loop, such as a loss that is spread over the stages, says nothing about its layers."""
 
     def truncated(region: Region) -> Region:
         nodes: list[Node] = []
         for node in region.nodes:
-            nodes.append(node)
             if node.op == loop:
+                nodes += [node] if inclusive else []
                 break
+            nodes.append(node)
             if any(inner.op == loop for inside in node.regions for inner in inside.walk()):
                 nodes[-1] = copy.copy(node)
                 nodes[-1].regions = tuple(map(truncated, node.regions))

@@ -17,8 +17,8 @@ from dtensor_dialect.walk import is_unused
 from ...emit.local import Index, along, element_of, shape_of
 from ...emit.stablehlo import HloOps, array, i64
 from ..read.annotations import PIPELINE
-from .batch import Batch, Rows
-from .layer import LayerBuilder, build_while, collect, deal, dealt_shape, micro_shape, widened
+from .batch import Batch, Rows, only_accumulates
+from .layer import LayerBuilder, build_while, collect, counted_once, deal, dealt_shape, micro_shape, widened
 from .loops import LayerLoop, Stack, Sweep
 from .queues import Queue
 from .schedule import Schedule
@@ -41,15 +41,19 @@ class Work(NamedTuple):
     """What a stage does in one tick, as scalars. The indices are in range even if it is idle."""
 
     is_busy: ir.Value
-    round: Index
+    round: ir.Value
     microbatch: ir.Value
     starts_anew: ir.Value
     """Whether this is the first stage in the first round, which takes a new micro-batch."""
+    finishes: ir.Value
+    """Whether this is the last stage in the last round, and busy."""
 
 
 class TickState(NamedTuple):
     arrived: list[ir.Value]
-    """For each carried value, what the stage before has sent; or for a sum, this stage's part of it."""
+    """For each carried value, what the stage before has sent. An accumulator stays, and is this stage's part of it."""
+    totals: list[ir.Value]
+    """For each other sum that is carried, the terms of the micro-batches that have finished on this stage."""
     written: list[ir.Value]
     carousels: list[ir.Value]
     queues: list[ir.Value]
@@ -73,7 +77,9 @@ class _PipelineBuilder:
             for i, state in enumerate(loop.carried)
             if state.argument in rows
         }
-        self._sums = {i for i, state in enumerate(loop.carried) if state.argument in self._batch.sums}
+        sums = [i for i, state in enumerate(loop.carried) if state.argument in self._batch.sums]
+        self._accumulators = {i for i in sums if only_accumulates(loop.carried[i])}
+        self._sums = [i for i in sums if i not in self._accumulators]
         self._order = list(range(self._count))[:: -1 if loop.layers.backward else 1]
         """The stages, in the order in which a micro-batch passes them."""
 
@@ -115,22 +121,25 @@ class _PipelineBuilder:
         for stack in self._loop.writes:
             shape, dim = self._dealt_shape(stack), self._layer_dim(stack)
             written.append(self._zeros(along(dim, shape[dim] // self._count, shape), stack.layer))
-        return TickState(arrived, written, carousels, queues)
+        return TickState(arrived, [arrived[i] for i in self._sums], written, carousels, queues)
 
     def _tick(self, tick: ir.Value, state: TickState) -> TickState:
         b, work = self._b, self._work(tick)
-        waiting = {**dict(enumerate(self._initial)), **dict(zip(self._queues, state.carousels))}
+        waiting = dict(enumerate(self._initial)) | dict(zip(self._queues, state.carousels))
+        waiting |= {i: counted_once(b, self._initial[i], work.microbatch) for i in self._sums}
         taken = [
-            x if i in self._sums else b.select(work.starts_anew, waiting[i], x) for i, x in enumerate(state.arrived)
+            x if i in self._accumulators else b.select(work.starts_anew, waiting[i], x)
+            for i, x in enumerate(state.arrived)
         ]
         swapped = [b.select(work.starts_anew, state.arrived[i], waiting[i]) for i in self._queues]
         carousels = [self._shifted(x, -1) for x in swapped]  # before the layers, behind which it can hide
         carried, written = self._own_layers(work, taken, state.written)
         arrived = [
-            b.select(work.is_busy, new, old) if i in self._sums else self._shifted(new, 1)
+            b.select(work.is_busy, new, old) if i in self._accumulators else self._shifted(new, 1)
             for i, (new, old) in enumerate(zip(carried, taken))
         ]
-        return TickState(arrived, written, *self._changed_groups(tick, carousels, state.queues))
+        totals = [b.select(work.finishes, b.like("add", x, carried[i]), x) for i, x in zip(self._sums, state.totals)]
+        return TickState(arrived, totals, written, *self._changed_groups(tick, carousels, state.queues))
 
     def _work(self, tick: ir.Value) -> Work:
         b, schedule = self._b, self._schedule
@@ -143,11 +152,10 @@ class _PipelineBuilder:
         if schedule.is_stage_major:
             number = b.like("add", self._with("multiply", member, schedule.groups), group)
         microbatch = self._with("minimum", number, schedule.microbatches - 1)
-        is_first = b.compare("EQ", self._position, b.index(0))
-        if schedule.rounds == 1:
-            return Work(is_busy, 0, microbatch, is_first)
         round_ = self._with("remainder", self._with("divide", step, self._count), schedule.rounds)
-        return Work(is_busy, round_, microbatch, b.like("and", is_first, b.compare("EQ", round_, b.index(0))))
+        passed = b.like("add", self._with("multiply", round_, self._count), self._position)
+        finishes = b.like("and", is_busy, b.compare("EQ", passed, b.index(self._count * schedule.rounds - 1)))
+        return Work(is_busy, round_, microbatch, b.compare("EQ", passed, b.index(0)), finishes)
 
     def _changed_groups(
         self, tick: ir.Value, carousels: list[ir.Value], queues: list[ir.Value]
@@ -175,7 +183,8 @@ class _PipelineBuilder:
     def _finished(self, state: TickState) -> list[Crossing]:
         """The last micro-batch has just come round to the first stage, and the carousel has stopped within a turn."""
         b, schedule = self._b, self._schedule
-        found = [Crossing(b.reshape(x, (1, *shape_of(x))), 0) for x in state.arrived]
+        parts = dict(enumerate(state.arrived)) | dict(zip(self._sums, state.totals))
+        found = [Crossing(b.reshape(x, (1, *shape_of(x))), 0) for x in parts.values()]
         is_first = b.compare("EQ", self._position, b.index(0))
         for (i, layout), carousel, queue in zip(self._queues.items(), state.carousels, state.queues):
             group = self._shifted(b.select(is_first, state.arrived[i], carousel), schedule.microbatches - 1)
@@ -196,7 +205,7 @@ class _PipelineBuilder:
         b, loop, count = self._b, self._loop, self._loop.layers.trips // self._count
         values = dict(zip(loop.inputs, self._inputs)) | {state.argument: x for state, x in zip(loop.carried, carried)}
         trip = b.like("add", self._with("multiply", self._position, count), b.index(index))
-        for sweep, number in ((loop.layers, trip), (loop.rounds, b.index(work.round))):
+        for sweep, number in ((loop.layers, trip), (loop.rounds, work.round)):
             for counter in sweep.counters:
                 counted = self._with("add", self._with("multiply", number, counter.step), counter.start)
                 values[counter.argument] = b.convert(counted, element_of(counter.argument))
@@ -239,6 +248,8 @@ class _PipelineBuilder:
             if i in self._queues:
                 found[state.result] = self._queues[i].left(b, x)
             elif i in self._sums:
+                found[state.result] = b.convert(_summed_over_stages(b, x), element)
+            elif i in self._accumulators:
                 total = b.like("add", b.convert(state.initial, element_of(x)), _summed_over_stages(b, x))
                 found[state.result] = b.convert(total, element)
             else:

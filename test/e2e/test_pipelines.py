@@ -1,0 +1,313 @@
+"""Loops over split layers give the unsharded values: as pipelines if they have a batch, or else with a remark."""
+
+import random
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from jaxlib.mlir import ir
+
+import dtensor_lower
+from dtensor_dialect.errors import diagnostics_to
+from dtensor_lower.runtime import xla
+from dtensor_passes.spmd.pipeline.candidates import Candidate, find_candidates
+from dtensor_passes.spmd.pipeline.rewrite import make_pipelines
+from partitioning import exported, partitioned, verification
+
+WIDTH = 8
+
+
+class Program:
+    """A function with random arguments, each given as a shape and its sharding, on a mesh of `stage` and `other`."""
+
+    def __init__(self, function, *arguments, stages=4, dtype=np.float32, shardy=True, devices=range(8)):
+        grid = np.array(jax.devices())[list(devices)].reshape(stages, -1)
+        self.mesh, rng = Mesh(grid, ("stage", "other")), np.random.default_rng(0)
+        self.inputs = [np.asarray(rng.normal(0, 0.4, shape)).astype(dtype) for shape, *_ in arguments]
+        specs = [jax.ShapeDtypeStruct(shape, dtype, sharding=self.on(*spec)) for shape, *spec in arguments]
+        self.text = exported(lambda *values: function(*values), *specs, shardy=shardy)
+
+    def on(self, *spec):
+        return NamedSharding(self.mesh, P(*spec))
+
+    def pipelines(self, **options):
+        """The stages, micro-batches and rounds of each."""
+        found = r"pipeline = \{microbatches = (\d+) : i64, rounds = (\d+) : i64, stages = (\d+)"
+        return [(int(s), int(m), int(r)) for m, r, s in re.findall(found, partitioned(self.text, **options))]
+
+    def check(self, **options):
+        result = verification(self.text, self.inputs, **options)
+        assert result.ok and result.checked and not result.skipped and "unsharded run" in str(result), str(result)
+        return self.pipelines(**options)
+
+    def remarks(self):
+        found = []
+        with diagnostics_to(found.append):
+            assert not self.pipelines()
+        return " ".join(diagnostic.message for diagnostic in found if diagnostic.severity == "remark")
+
+
+def weights(layers=4, *spec):
+    return (layers, WIDTH, WIDTH), "stage", *spec
+
+
+def rows(count=8, *spec):
+    return (count, WIDTH), *spec
+
+
+def dense(x, w):
+    return x + jnp.tanh(x @ w)
+
+
+def stacked(layer):
+    return lambda ws, x: lax.scan(lambda x, w: (layer(x, w), None), x, ws)[0]
+
+
+def step(model):
+    return jax.value_and_grad(lambda *values: jnp.mean(model(*values).astype(np.float32) ** 2), argnums=(0, 1))
+
+
+def in_rounds(layer):
+    return stacked(lambda x, ws: stacked(layer)(ws, x))
+
+
+@pytest.mark.parametrize(
+    "batch, spec, asked, count",
+    [(12, None, None, 6), (16, "other", None, 8), (3, None, None, 3), (14, "other", 3, 3), (8, "other", 50, 8)],
+)
+def test_a_training_step_has_a_forward_and_a_backward_pipeline(batch, spec, asked, count):
+    program = Program(step(stacked(dense)), weights(8), rows(batch, spec))
+    assert program.check(microbatches=asked) == [(4, count, 1)] * 2
+
+
+@pytest.mark.parametrize("count", [3, 8, 9])
+def test_nested_loops_are_interleaved(count):
+    program = Program(step(in_rounds(dense)), ((3, 8, WIDTH, WIDTH), None, "stage"), rows(18, "other"))
+    assert program.check(microbatches=count) == [(4, count, 3)] * 2
+
+
+def test_rounds_that_do_more_than_run_their_layers_get_a_pipeline_each():
+    model = stacked(lambda x, ws: jnp.sin(stacked(dense)(ws, x)))
+    assert Program(model, ((2, 4, WIDTH, WIDTH), None, "stage"), rows()).check() == [(4, 8, 1)]
+
+
+def test_attention_with_a_mask_dropout_recomputation_and_tensor_parallelism():
+    def model(ws, x, keep):
+        @jax.checkpoint
+        def layer(carry, w):
+            x, key = carry
+            key, own = jax.random.split(key)
+            q = (x.reshape(-1, WIDTH) @ w).reshape(*x.shape[:2], 2, -1)
+            scores = jnp.where(keep[:, None, None, :] > -0.3, jnp.einsum("bshd,bthd->bhst", q, q), -1e4)
+            y = jnp.einsum("bhst,bthd->bshd", jax.nn.softmax(scores), q).reshape(x.shape)
+            return (x + y * jax.random.bernoulli(own, 0.7, x.shape), key), None
+
+        return lax.scan(layer, (x, jax.random.key(1)), ws)[0][0]
+
+    program = Program(step(model), weights(4, None, "other"), ((7, 3, WIDTH),), ((7, 3),))
+    assert program.check(microbatches=4) == [(4, 4, 1)] * 2
+
+
+def test_results_of_each_layer_sums_and_shared_weights():
+    def model(ws, x, shared):
+        def layer(carry, w):
+            x, total, penalty = carry
+            y = dense(dense(x, w), shared)
+            return (y, total + jnp.mean(jnp.exp(y)) + 1, penalty * 0.5 + jnp.sum(w) + y.sum() / 9), (y, jnp.sum(y + 1, 0) + 3, w[0])
+
+        return lax.scan(layer, (x, 2.0, 1.0), ws)
+
+    def with_gradients(*values):
+        loss = lambda *values: sum(jnp.mean(leaf**2) for leaf in jax.tree.leaves(model(*values)))  # noqa: E731
+        return model(*values), jax.grad(loss, argnums=(0, 1, 2))(*values)
+
+    program = Program(with_gradients, weights(8), rows(10, "other"), ((WIDTH, WIDTH),))
+    assert program.check(microbatches=3) == [(4, 3, 1)] * 3
+
+
+def test_nan_from_idle_stages_and_padding_reaches_no_result():
+    def layer(x, w):
+        return dense(x / jnp.linalg.norm(x, axis=1, keepdims=True), w)
+
+    assert Program(step(stacked(layer)), weights(), rows(7)).check(microbatches=3) == [(4, 3, 1)] * 2
+
+
+def test_a_cache_that_each_layer_reads_and_writes():
+    def model(ws, x, cache):
+        def layer(i, state):
+            x, cache = state
+            y = dense(x + cache[i] * i, ws[i])
+            return y, lax.dynamic_update_index_in_dim(cache, y, i, 0)
+
+        return lax.fori_loop(0, 8, layer, (x, cache))
+
+    assert Program(model, weights(8), rows(6), ((8, 6, WIDTH), "stage")).check() == [(4, 6, 1)]
+
+
+def test_loops_and_branches_inside_a_layer():
+    def model(ws, x):
+        def layer(x, each):
+            w, number = each
+            x = lax.scan(lambda h, now: (jnp.tanh(h @ w + now),) * 2, x[0], x)[1]
+            return lax.switch(number % 3, [jnp.sin, lambda x: x @ w, jnp.cos], x), None
+
+        return lax.scan(layer, x, (ws, jnp.arange(4)))[0]
+
+    assert Program(step(model), weights(), ((3, 6, WIDTH),)).check() == [(4, 6, 1)] * 2
+
+
+def test_convolutions_lookups_and_sorts():
+    def layer(x, w):
+        y = lax.conv_general_dilated(
+            x, w[:3, :4, None] * w[0, :4], (1,), "SAME", dimension_numbers=("NWC", "WIO", "NWC")
+        )
+        picked = jnp.take_along_axis(y, jnp.argsort(x, axis=1), axis=1)
+        numbers = lax.broadcasted_iota(np.float32, x.shape, 0)
+        return jnp.tanh(jnp.cumsum(picked, 1) + w[jnp.argmax(x, 2), :4] + numbers / 9)
+
+    assert Program(step(stacked(layer)), weights(), ((10, 5, 4), "other")).check(microbatches=2) == [(4, 2, 1)] * 2
+
+
+def test_a_pipeline_inside_a_loop_over_data_with_a_loss_that_is_spread_over_the_stages():
+    def train(ws, xs):
+        def model(ws, x):
+            spread = NamedSharding(Mesh(np.array(jax.devices()).reshape(4, 2), ("stage", "other")), P("stage"))
+            return lax.with_sharding_constraint(stacked(dense)(ws, x), spread)
+
+        return lax.scan(lambda ws, x: (ws - step(model)(ws, x)[1][0], None), ws, xs)[0]
+
+    assert Program(train, weights(), ((2, 8, WIDTH),)).check() == [(4, 8, 1)] * 2
+
+
+def test_narrow_gradients_are_added_up_in_f32():
+    """In bf16, adding 1 to 256 gives 256."""
+
+    def count(ws, x):
+        return lax.scan(lambda x, w: (x * w, lax.dot(jnp.sign(x) ** 2, jnp.sign(x) ** 2)), x, ws)[1]
+
+    program = Program(count, ((4,), "stage"), ((512,),), dtype=jnp.bfloat16)
+    assert program.check(microbatches=512) == [(4, 512, 1)]
+    assert Program(step(stacked(dense)), weights(), rows(), dtype=jnp.bfloat16).check() == [(4, 8, 1)] * 2
+
+
+def test_gradients_are_reduced_over_the_data_axis_once():
+    def moved(count):
+        program = Program(step(stacked(dense)), ((8, 64, 64), "stage"), ((4096, 64), "other"), dtype=jnp.bfloat16)
+        found = dtensor_lower.explain(program.text, microbatches=count, suggestions=0).collectives
+        return [one.trips for one in found if one.kind != "collective_permute" and "other" in one.axes]
+
+    assert set(moved(16)) == {1}
+
+
+@pytest.mark.parametrize(
+    "layer, cause",
+    [
+        (lambda x, w: dense(x - x.mean(0), w), "'stablehlo.reduce' sums over the batch"),
+        (lambda x, w: dense(x - x.max(0), w), "meet in 'stablehlo.reduce'"),
+        (lambda x, w: dense(jnp.cumsum(x, 0), w), "meet in 'stablehlo.reduce_window'"),
+        (lambda x, w: dense(x[::-1], w), "meet in 'stablehlo.reverse'"),
+        (lambda x, w: dense(jnp.roll(x, 1, 0), w), "meet in"),
+        (lambda x, w: dense(x.T, w), "meet in"),
+        (lambda x, w: dense(x.at[2].set(0), w), "meet in"),
+        (lambda x, w: dense(x[jnp.argmax(x, 1)], w), "meet in"),
+        (lambda x, w: lax.while_loop(lambda x: x.sum() > 1, lambda x: x / 2, x @ w), "no fixed number of trips"),
+    ],
+)
+def test_where_rows_meet_the_layers_are_fetched(layer, cause):
+    program = Program(stacked(layer), weights(), rows())
+    assert cause in program.remarks()
+    program.check()
+
+
+def test_an_axis_that_also_splits_the_batch_is_no_stage_axis():
+    assert '"stage" also splits other values' in Program(stacked(dense), weights(), rows(8, "stage")).remarks()
+
+
+def test_of_two_axes_on_the_layers_the_one_that_splits_nothing_else_is_taken():
+    both = (8, WIDTH, WIDTH), ("stage", "other")
+    assert Program(stacked(dense), both, rows(8)).check() == [(8, 8, 1)]
+    assert Program(stacked(dense), both, rows(8, "other")).check() == [(4, 4, 1)]
+
+
+def test_it_can_be_turned_off():
+    assert not Program(stacked(dense), weights(), rows()).pipelines(pipeline=False)
+
+
+def test_a_topology_chooses_the_count():
+    def count(width, batch):
+        spec = jax.ShapeDtypeStruct
+        program = Program(stacked(dense), weights(), rows())
+        arguments = (
+            spec((8, width, width), jnp.bfloat16, sharding=program.on("stage")),
+            spec((batch, width), jnp.bfloat16),
+        )
+        program.text = exported(stacked(dense), *arguments)
+        return program.pipelines(topology="dgx-a100")[0][1]
+
+    assert count(64, 64) == 1
+    assert 32 <= count(8192, 1 << 18) <= 1024
+
+
+def test_stock_xla_runs_the_rewritten_module_and_it_is_not_rewritten_again():
+    program = Program(step(stacked(dense)), weights(8), rows(12, "other"))
+    module = dtensor_lower.parse(program.text)
+    with module.context, ir.Location.unknown():
+        text = str(make_pipelines(module, microbatches=3))
+    want = xla.run_on_one_device(program.text, program.inputs)
+    for got, expected in zip(xla.run_partitioned_by_xla(text, program.inputs, 8, True), want, strict=True):
+        np.testing.assert_allclose(got, expected, rtol=1e-4, atol=1e-6)
+    program.text = text
+    assert program.pipelines() == [(4, 3, 1)] * 2
+
+
+def test_candidates_name_the_stacks_of_a_module_without_annotations():
+    def train(ws, x, moment):
+        moment = moment * 0.9 + step(in_rounds(dense))(ws, x)[1][0]
+        return x.sum(), moment, ws - moment
+
+    stack = np.zeros((2, 6, WIDTH, WIDTH), np.float32)
+    module = dtensor_lower.parse(jax.jit(train).lower(stack, stack[0, 0, :5], stack).as_text())
+    with module.context, ir.Location.unknown():
+        assert find_candidates(module) == [Candidate(6, 2, 5, {0: 1, 2: 1}, {1: 1, 2: 1})]
+
+
+_ROW_WISE = [
+    dense,
+    lambda x, w: jax.nn.softmax(x) @ w,
+    lambda x, w: jnp.tanh(x.T * w[0][:, None]).T,
+    lambda x, w: jnp.concatenate([x[:, 3:], x[:, :3]], 1) + w[1],
+    lambda x, w: jnp.sin(jnp.stack([x, 2 * x]).reshape(-1, WIDTH) @ w).reshape(2, *x.shape).sum(0),
+    lambda x, w: x * jnp.cos(jnp.arange(len(x)))[:, None],
+    lambda x, w: x + np.linspace(0, 1, x.size, dtype=np.float32).reshape(x.shape),
+    lambda x, w: jnp.sort(x, 1) @ w.T,
+]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_stacks(seed):
+    rng = random.Random(seed)
+    parts, stages, rounds = rng.sample(_ROW_WISE, 3), rng.choice([2, 4, 8]), rng.choice([1, 1, 2])
+    reverse, spec = rng.random() < 0.3, rng.choice([None, "other"])
+
+    def layer(x, w):
+        for part in parts:
+            x = part(x, w)
+        return dense(x, w), jnp.sum(x * x)
+
+    def model(ws, x):
+        one = jax.checkpoint(layer) if seed % 2 else layer
+        inner = lambda x, ws: lax.scan(one, x, ws, reverse=reverse)  # noqa: E731
+        x, sums = inner(x, ws) if rounds == 1 else lax.scan(inner, x, ws)
+        return x + jnp.mean(jnp.sqrt(sums))
+
+    stack = (stages * rng.choice([1, 2]), WIDTH, WIDTH), "stage", rng.choice([None, "other"])
+    stack = stack if rounds == 1 else ((rounds, *stack[0]), None, *stack[1:])
+    batch = rng.randint(2, 12) * (8 // stages if spec else 1)
+    program = Program(step(model), stack, rows(batch, spec), stages=stages, devices=rng.sample(range(8), 8))
+    found = program.check(microbatches=rng.choice([None, rng.randint(1, 12)]))
+    assert [(s, r) for s, _, r in found] == [(stages, rounds)] * 2
