@@ -145,6 +145,8 @@ class Node:
     def label(self) -> str:
         if self.op.name == "stablehlo.custom_call":
             return f"custom call {self.op.attributes['call_target_name']}"
+        if self.op.name == "sdy.manual_computation" and "dtensor.pipeline" in self.op.attributes:
+            return "pipeline"
         return self.name.partition(".")[2] or self.op.name.partition(".")[2]
 
 

@@ -29,6 +29,7 @@ from ..read.unshard import is_constraint
 from ..rules.convolution import ConvolutionRule
 from ..rules.dynamic import DynamicUpdateRule
 from ..rules.indexing import IndexedRule
+from ..rules.placement import PLACEMENTS
 from ..rules.rule import Rule
 from ..rules.splice import SpliceRule
 from ..rules.window import RunningRule
@@ -224,7 +225,8 @@ def _check_movable(function: FlatFunction, op: ir.Operation) -> None:
     if op.name in plain or is_constraint(op) or op.name in ("sdy.sharding_group", "sdy.constant"):
         return
     if op.name == "stablehlo.custom_call":
-        harmless = node is not None and not node.attributes.get("has_side_effect") and not node.manual
+        is_placement = op.attributes["call_target_name"].value in PLACEMENTS
+        harmless = node is not None and not node.attributes.get("has_side_effect") and not is_placement
     elif op.name.startswith("stablehlo."):
         harmless = is_pure(op.name) and op.name not in ("stablehlo.partition_id", "stablehlo.replica_id")
     else:

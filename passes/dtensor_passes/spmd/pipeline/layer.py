@@ -12,7 +12,7 @@ from ...analysis.trips import yielded
 from ...emit.local import along, element_of, shape_of
 from ...emit.stablehlo import HloOps, array
 from ..graph import Node, splat_of
-from ..read.annotations import CHOICE, HLO, SDY
+from ..read.annotations import CHOICE, HLO, PIPELINE, SDY
 from ..read.unshard import is_constraint
 from ..rules import is_opaque
 from ..rules.custom import Registered
@@ -22,7 +22,6 @@ from .schedule import Schedule
 from .source import FlatFunction
 
 _RULE = "sdy.sharding_rule"
-_CONTRACTIONS = ("stablehlo.dot", "stablehlo.dot_general", "stablehlo.convolution")
 
 
 def dealt_shape(shape: Shape, rows: Rows, schedule: Schedule) -> Shape:
@@ -56,15 +55,16 @@ def _by_shard(dealt: Shape, rows: Rows, schedule: Schedule, padded: bool) -> Sha
     return (*dealt[: rows.dim + 1], count * rows.inner, *dealt[rows.dim + 3 :])
 
 
-def widened(element: ir.Type) -> ir.Type:
-    """The type in which a sum is added up. In a narrow float, later micro-batches would be lost to rounding."""
-    return ir.F32Type.get() if isinstance(element, ir.FloatType) and element.width < 32 else element
-
-
 def counted_once(b: HloOps, x: ir.Value, microbatch: ir.Value) -> ir.Value:
     """A value that is added to a sum over the batch is a term of the first micro-batch only."""
-    x = b.convert(x, widened(element_of(x)))
     return b.select(b.compare("EQ", microbatch, b.index(0)), x, b.fill(shape_of(x), element_of(x), 0))
+
+
+def convert_term(b: HloOps, x: ir.Value, element: ir.Type) -> ir.Value:
+    """The mark lets the term stay a pending sum over other axes: each of its parts is converted, as each term is."""
+    if element_of(x) == element:
+        return x
+    return b.op("convert", shape_of(x), element, x, **{PIPELINE: ir.UnitAttr.get()})
 
 
 def build_while(
@@ -126,7 +126,7 @@ class LayerBuilder:
     def _term(self, value: ir.Value) -> ir.Value:
         """This micro-batch's term of a sum."""
         if value in self._batch.sums or splat_of(self._function.values[value]) == 0:
-            return self._b.convert(self._values[value], widened(element_of(value)))
+            return self._values[value]
         return counted_once(self._b, self._values[value], self._microbatch)
 
     def _line(self, line: ir.Value, rows: Rows, shape: Shape) -> ir.Value:
@@ -196,29 +196,15 @@ class LayerBuilder:
                 is_real = self._line(b.fill([shape_of(value)[rows.dim]], b.i1, 1), rows, shape_of(x))
                 x = b.select(is_real, x, b.fill(shape_of(x), element_of(x), 0))
             operands.append(x)
-        wide = [widened(element_of(value)) for value in op.results]
         if node.name == "stablehlo.convert":
-            return [b.convert(operands[0], wide[0])]
+            return [convert_term(b, operands[0], element_of(op.result))]
         if only_reshapes(op):  # A sum stays pending through a reshape, but not through a broadcast.
             return [b.reshape(operands[0], shape_of(op.result))]
-        # A product is wide from the start only so that it can stay a pending sum over the data shards.
-        is_product = cut is not None and node.name in _CONTRACTIONS
-        if is_opaque(node.name) or (is_product and self._schedule.shards == 1):
-            operands = [b.convert(x, element_of(value)) for x, value in zip(operands, op.operands)]
-            new = self._clone(op, operands, [value.type for value in op.results])
-        else:
-            if not is_product:
-                operands = [b.convert(x, widened(element_of(x))) for x in operands]
-            new = self._clone(op, operands, [_tensor(shape_of(v), element) for v, element in zip(op.results, wide)])
-            for block in (block for region in new.regions for block in region.blocks):
-                for value in (*block.arguments, *(result for inner in block for result in inner.results)):
-                    value.set_type(_tensor((), widened(element_of(value))))
+        new = self._clone(op, operands, [value.type for value in op.results])
         for name in (SDY, HLO):
             if name in new.attributes:
                 del new.attributes[name]
-        return [
-            b.convert(x, element) for x, element in zip((self._resized(new, node, cut) if cut else new).results, wide)
-        ]
+        return list((self._resized(new, node, cut) if cut else new).results)
 
     def _clone(self, op: ir.Operation, operands: Sequence[ir.Value], types: Sequence[ir.Type]) -> ir.Operation:
         new = op.clone(self._b.ip).operation

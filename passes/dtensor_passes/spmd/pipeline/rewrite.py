@@ -25,7 +25,7 @@ from ..graph import Node, Region
 from .batch import find_batches
 from .counts import CountOptions, choose_schedule
 from .loops import LayerLoop, layer_loops
-from .source import FlatFunction, Refusal, finish, read_flat
+from .source import FlatFunction, Refusal, finish, named_meshes, read_flat
 from .stages import find_stage_axes, propagate_up_to, split_layers
 from .ticks import Pipeline, build_pipeline
 
@@ -39,8 +39,7 @@ def make_pipelines(
 ) -> ir.Operation | None:
     """A new module, or None if no loop becomes a pipeline. A remark says why a loop over split layers does not."""
     prepared, functions = read_flat(module, devices)
-    symbols = ir.SymbolTable(prepared.module)
-    meshes = {name: mesh for name, mesh in prepared.annotations.meshes.items() if name in symbols}
+    meshes = named_meshes(prepared)
     options, pipelines = CountOptions(microbatches, data_shards, clock), list[Pipeline]()
     for function in functions:
         pipelines += _Finder(function, meshes, options).pipelines_in(function.body)

@@ -5,11 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from dtensor_dialect._jaxlib import ir, run_native
+from dtensor_dialect.quoting import quote
+from dtensor_dialect.sdy_sharding import SdyMesh
 from dtensor_dialect.walk import all_ops, ops_named
 
 from ...analysis.trips import yielded
 from ..graph import COPY, Node, Region, Value
-from ..read.annotations import HLO, SDY, WRITTEN, Annotations
+from ..read.annotations import HLO, PIPELINE, SDY, WRITTEN, Annotations
 from ..read.graphs import entry_functions
 from ..read.prepare import Prepared, prepare
 from ..read.reader import Reader
@@ -50,6 +52,22 @@ def read_flat(module: ir.Module, devices: int | None) -> tuple[Prepared, list[Fl
         nodes = {node.op: node for node in body.walk() if node.name != COPY}
         functions.append(FlatFunction(function, body, prepared.annotations, reader.scope, nodes))
     return prepared, functions
+
+
+def named_meshes(prepared: Prepared) -> dict[str, SdyMesh]:
+    """The meshes that a manual region can name. `mhlo.sharding` input has none, and gets the one that it implies."""
+    symbols, mesh = ir.SymbolTable(prepared.module), prepared.annotations.mesh
+    if prepared.by_shardy:
+        return {name: mesh for name, mesh in prepared.annotations.meshes.items() if name in symbols}
+    axes = ", ".join(f"{quote(name)}={size}" for name, size in zip(mesh.names, mesh.sizes))
+    attributes = {
+        "sym_name": ir.StringAttr.get("mesh"),
+        "mesh": ir.Attribute.parse(f"#sdy.mesh<[{axes}]>"),
+        PIPELINE: ir.UnitAttr.get(),
+    }
+    ip = ir.InsertionPoint.at_block_begin(prepared.module.regions[0].blocks[0])
+    op = ir.Operation.create("sdy.mesh", attributes=attributes, loc=prepared.module.location, ip=ip)
+    return {symbols.insert(op).value: SdyMesh(mesh)}
 
 
 def finish(module: ir.Operation) -> None:

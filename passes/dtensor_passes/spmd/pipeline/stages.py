@@ -139,14 +139,15 @@ class StageRegion:
         self._draft.erase()
         return list(op.results)
 
-    def permute(self, x: ir.Value, targets: Sequence[int]) -> ir.Value:
-        """Stage `s` sends its value to stage `targets[s]`."""
+    def permute(self, x: ir.Value, targets: Sequence[int], purpose: str) -> ir.Value:
+        """Stage `s` sends its value to stage `targets[s]`. The report says that the pipeline does `purpose`."""
         if list(targets) == sorted(targets):
             return x
         lines = ax.groups(self._stages.axes, (), self._stages.mesh.mesh.size).tolist()
         pairs = [(line[source], line[target]) for line in lines for source, target in enumerate(targets)]
         channel = ir.Attribute.parse("#stablehlo.channel_handle<handle = 1, type = 1>")
         attributes = {"source_target_pairs": pairs_attr(pairs), "channel_handle": channel}
+        attributes["dtensor.reason"] = ir.StringAttr.get(f"the pipeline {purpose}")
         return self.b.op("collective_permute", shape_of(x), element_of(x), x, **attributes)
 
     @staticmethod

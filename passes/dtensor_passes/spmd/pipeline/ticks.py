@@ -18,12 +18,15 @@ from ...emit.local import Index, along, element_of, shape_of
 from ...emit.stablehlo import HloOps, array, i64
 from ..read.annotations import PIPELINE
 from .batch import Batch, Rows, only_accumulates
-from .layer import LayerBuilder, build_while, collect, counted_once, deal, dealt_shape, micro_shape, widened
+from .layer import LayerBuilder, build_while, collect, convert_term, counted_once, deal, dealt_shape, micro_shape
 from .loops import LayerLoop, Stack, Sweep
 from .queues import Queue
 from .schedule import Schedule
 from .source import FlatFunction
 from .stages import Crossing, StageAxes, StageRegion
+
+_HANDING_ON = "hands a micro-batch to the next stage"
+_QUEUEING = "moves waiting and finished micro-batches"
 
 
 @dataclass(frozen=True)
@@ -51,9 +54,9 @@ class Work(NamedTuple):
 
 class TickState(NamedTuple):
     arrived: list[ir.Value]
-    """For each carried value, what the stage before has sent. An accumulator stays, and is this stage's part of it."""
+    """For each carried value that travels, what the stage before has sent."""
     totals: list[ir.Value]
-    """For each other sum that is carried, the terms of the micro-batches that have finished on this stage."""
+    """For each carried sum, the terms that this stage has added up."""
     written: list[ir.Value]
     carousels: list[ir.Value]
     queues: list[ir.Value]
@@ -77,9 +80,10 @@ class _PipelineBuilder:
             for i, state in enumerate(loop.carried)
             if state.argument in rows
         }
-        sums = [i for i, state in enumerate(loop.carried) if state.argument in self._batch.sums]
-        self._accumulators = {i for i in sums if only_accumulates(loop.carried[i])}
-        self._sums = [i for i in sums if i not in self._accumulators]
+        self._sums = [i for i, state in enumerate(loop.carried) if state.argument in self._batch.sums]
+        accumulators = {i for i in self._sums if only_accumulates(loop.carried[i])}
+        self._travelling = [i for i in range(len(loop.carried)) if i not in accumulators]
+        """A sum to which the layers only add need not: each stage adds up its own terms."""
         self._order = list(range(self._count))[:: -1 if loop.layers.backward else 1]
         """The stages, in the order in which a micro-batch passes them."""
 
@@ -106,7 +110,7 @@ class _PipelineBuilder:
 
         loop = _counted_loop(b, schedule.ticks, [x for part in first for x in part], tick)
         figures = {name: i64(getattr(schedule, name)) for name in ("stages", "microbatches", "rounds")}
-        loop.attributes[PIPELINE] = ir.DictAttr.get(figures)
+        loop.attributes[PIPELINE] = ir.DictAttr.get({**figures, "reverse": ir.BoolAttr.get(self._loop.layers.backward)})
         last = TickState(*_grouped(list(loop.results)[1:], *first))
         written = [Crossing(x, self._layer_dim(stack)) for x, stack in zip(last.written, self._loop.writes)]
         carried = self._finished(last)
@@ -116,30 +120,32 @@ class _PipelineBuilder:
         b = self._b
         queues = [self._mirrored(self._initial[i]) for i in self._queues]
         carousels = [layout.load(b, queue, 0) for layout, queue in zip(self._queues.values(), queues)]
-        arrived = [self._zeros(self._micro_shape(state.argument), state.argument) for state in self._loop.carried]
+        carried = [state.argument for state in self._loop.carried]
+        arrived = [b.fill(self._micro_shape(carried[i]), element_of(carried[i]), 0) for i in self._travelling]
+        totals = [self._zeros(shape_of(carried[i]), carried[i]) for i in self._sums]
         written = []
         for stack in self._loop.writes:
             shape, dim = self._dealt_shape(stack), self._layer_dim(stack)
             written.append(self._zeros(along(dim, shape[dim] // self._count, shape), stack.layer))
-        return TickState(arrived, [arrived[i] for i in self._sums], written, carousels, queues)
+        return TickState(arrived, totals, written, carousels, queues)
 
     def _tick(self, tick: ir.Value, state: TickState) -> TickState:
-        b, work = self._b, self._work(tick)
+        b, work, arrived = self._b, self._work(tick), dict(zip(self._travelling, state.arrived))
         waiting = dict(enumerate(self._initial)) | dict(zip(self._queues, state.carousels))
-        waiting |= {i: counted_once(b, self._initial[i], work.microbatch) for i in self._sums}
+        waiting |= {i: counted_once(b, waiting[i], work.microbatch) for i in self._sums if i in arrived}
         taken = [
-            x if i in self._accumulators else b.select(work.starts_anew, waiting[i], x)
-            for i, x in enumerate(state.arrived)
+            b.select(work.starts_anew, x, arrived[i]) if i in arrived else b.fill(shape_of(x), element_of(x), 0)
+            for i, x in waiting.items()
         ]
-        swapped = [b.select(work.starts_anew, state.arrived[i], waiting[i]) for i in self._queues]
-        carousels = [self._shifted(x, -1) for x in swapped]  # before the layers, behind which it can hide
+        swapped = [b.select(work.starts_anew, arrived[i], waiting[i]) for i in self._queues]
+        carousels = [self._shifted(x, -1, _QUEUEING) for x in swapped]  # before the layers, behind which it can hide
         carried, written = self._own_layers(work, taken, state.written)
-        arrived = [
-            b.select(work.is_busy, new, old) if i in self._accumulators else self._shifted(new, 1)
-            for i, (new, old) in enumerate(zip(carried, taken))
+        sent = [self._shifted(carried[i], 1, _HANDING_ON) for i in self._travelling]
+        totals = [
+            b.select(work.finishes if i in arrived else work.is_busy, _plus_term(b, total, carried[i]), total)
+            for i, total in zip(self._sums, state.totals)
         ]
-        totals = [b.select(work.finishes, b.like("add", x, carried[i]), x) for i, x in zip(self._sums, state.totals)]
-        return TickState(arrived, totals, written, *self._changed_groups(tick, carousels, state.queues))
+        return TickState(sent, totals, written, *self._changed_groups(tick, carousels, state.queues))
 
     def _work(self, tick: ir.Value) -> Work:
         b, schedule = self._b, self._schedule
@@ -183,11 +189,12 @@ class _PipelineBuilder:
     def _finished(self, state: TickState) -> list[Crossing]:
         """The last micro-batch has just come round to the first stage, and the carousel has stopped within a turn."""
         b, schedule = self._b, self._schedule
-        parts = dict(enumerate(state.arrived)) | dict(zip(self._sums, state.totals))
-        found = [Crossing(b.reshape(x, (1, *shape_of(x))), 0) for x in parts.values()]
+        parts = dict(zip(self._travelling, state.arrived)) | dict(zip(self._sums, state.totals))
+        found = [Crossing(b.reshape(parts[i], (1, *shape_of(parts[i]))), 0) for i in sorted(parts)]
         is_first = b.compare("EQ", self._position, b.index(0))
         for (i, layout), carousel, queue in zip(self._queues.items(), state.carousels, state.queues):
-            group = self._shifted(b.select(is_first, state.arrived[i], carousel), schedule.microbatches - 1)
+            group = b.select(is_first, parts[i], carousel)
+            group = self._shifted(group, schedule.microbatches - 1, _QUEUEING)
             found[i] = Crossing(self._mirrored(layout.store(b, queue, schedule.groups - 1, group)), layout.stage_dim)
         return found
 
@@ -233,7 +240,7 @@ class _PipelineBuilder:
             starts, shape = box(stack, x)
             old, new = b.block(x, starts, shape), b.reshape(values[stack.layer], shape)
             if stack.layer in self._batch.sums:
-                new = b.like("add", old, new)
+                new = _plus_term(b, old, new)
             results.append(b.update(x, b.select(work.is_busy, new, old), starts))
         return results
 
@@ -248,9 +255,9 @@ class _PipelineBuilder:
             if i in self._queues:
                 found[state.result] = self._queues[i].left(b, x)
             elif i in self._sums:
-                found[state.result] = b.convert(_summed_over_stages(b, x), element)
-            elif i in self._accumulators:
-                total = b.like("add", b.convert(state.initial, element_of(x)), _summed_over_stages(b, x))
+                total = _summed_over_stages(b, x)
+                if i not in self._travelling:
+                    total = b.like("add", b.convert(state.initial, element_of(x)), total)
                 found[state.result] = b.convert(total, element)
             else:
                 found[state.result] = b.reshape(b.block(x, [self._order[0]] + [0] * len(shape), (1, *shape)), shape)
@@ -283,8 +290,11 @@ class _PipelineBuilder:
         return micro_shape(shape_of(value), self._batch.rows.get(value), self._schedule)
 
     def _zeros(self, shape: Sequence[int], model: ir.Value) -> ir.Value:
+        """Sums are kept in at least f32. In a narrower float, later micro-batches would be lost to rounding."""
         element = element_of(model)
-        return self._b.fill(shape, widened(element) if model in self._batch.sums else element, 0)
+        if model in self._batch.sums and isinstance(element, ir.FloatType) and element.width < 32:
+            element = ir.F32Type.get()
+        return self._b.fill(shape, element, 0)
 
     def _visited(self, sweep: Sweep, count: int, step: Index) -> Index:
         """The index that is visited in this step of `count`."""
@@ -295,14 +305,14 @@ class _PipelineBuilder:
     def _with(self, name: str, x: ir.Value, number: int) -> ir.Value:
         return self._b.like(name, x, self._b.index(number))
 
-    def _shifted(self, x: ir.Value, steps: int) -> ir.Value:
+    def _shifted(self, x: ir.Value, steps: int, purpose: str) -> ir.Value:
         """Sends the value so many stages on, round the ring."""
         steps = -steps if self._loop.layers.backward else steps
-        return self._region.permute(x, [(stage + steps) % self._count for stage in range(self._count)])
+        return self._region.permute(x, [(stage + steps) % self._count for stage in range(self._count)], purpose)
 
     def _mirrored(self, queue: ir.Value) -> ir.Value:
         """A loop that runs backward counts the stages from the other end."""
-        return self._region.permute(queue, self._order)
+        return self._region.permute(queue, self._order, _QUEUEING)
 
 
 def _grouped(flat: Sequence[ir.Value], *models: Sequence[object]) -> list[list[ir.Value]]:
@@ -321,6 +331,10 @@ def _counted_loop(
         return [b.like("add", arguments[0], b.index(1)), *results]
 
     return build_while(b, [b.index(0), *state], lambda arguments: [b.compare("LT", arguments[0], b.index(trips))], step)
+
+
+def _plus_term(b: HloOps, total: ir.Value, term: ir.Value) -> ir.Value:
+    return b.like("add", total, convert_term(b, term, element_of(total)))
 
 
 def _summed_over_stages(b: HloOps, x: ir.Value) -> ir.Value:

@@ -25,7 +25,8 @@ BUDGETED = "dtensor.budgeted"
 PLANNED, CHOICE = "dtensor.planned", "dtensor.choice"
 """Mark a module that auto-sharding wrote, and the choice that it made for an op."""
 PIPELINE = "dtensor.pipeline"
-"""Marks the manual region of a pipeline, and on the loop over its ticks gives its stages, micro-batches and rounds."""
+"""Marks a pipeline's manual region, and the mesh that was added for it to `mhlo.sharding` input. On the loop over its
+ticks it gives the `stages`, `microbatches` and `rounds`, and whether the stages are passed in `reverse`."""
 
 
 class Annotation(NamedTuple):

@@ -7,12 +7,12 @@ from typing import Any
 
 from dtensor_dialect.sharding import Shape
 
-from ...planners.pending import Operation
+from ...planners.pending import Operation, commutes_with_sum
 from ..graph import COPY, Node
 from .book import rules_for, table_for
 from .rule import Rule, linear_in
 
-_STABLEHLO = """abs and atan2 cbrt ceil clamp compare complex convert cosine count_leading_zeros divide exponential
+_STABLEHLO = """abs and atan2 cbrt ceil clamp compare complex cosine count_leading_zeros divide exponential
     exponential_minus_one floor is_finite log log_plus_one logistic maximum minimum multiply not or popcnt power
     reduce_precision remainder round_nearest_afz round_nearest_even rsqrt shift_left shift_right_arithmetic
     shift_right_logical sign sine sqrt tan tanh xor uniform_dequantize bitcast_convert map real imag
@@ -67,6 +67,14 @@ def elementwise(node: Node) -> list[Rule]:
 def add(node: Node) -> list[Rule]:
     """Any dimension, with no traffic. Pending sums are added first and reduced once."""
     return _pointwise(node, linear=linear_in(node, Operation.ADD, 0, 1))
+
+
+@rules_for("convert", "dtensor.pipeline")
+def convert(node: Node) -> list[Rule]:
+    """Any dimension, with no traffic. A pending sum is finished first, unless a pipeline is adding it up."""
+    dtypes = (node.operands[0].tensor.dtype, node.results[0].tensor.dtype)
+    keeps_terms = "dtensor.pipeline" in node.attributes and all(commutes_with_sum(Operation.ADD, t) for t in dtypes)
+    return _pointwise(node, linear=(0,) if keeps_terms else ())
 
 
 @rules_for("subtract negate")
