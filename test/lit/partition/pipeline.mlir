@@ -1,8 +1,8 @@
-// RUN: dtensor-opt %s --spmd-partition | FileCheck %s
-// RUN: dtensor-opt %s --spmd-partition=microbatches=4 --lower-collectives=target=stablehlo | FileCheck %s --check-prefix=FOUR
-// RUN: dtensor-opt %s --spmd-partition=pipeline=false | FileCheck %s --check-prefix=OFF
-// RUN: dtensor-opt %s --spmd-partition 2>&1 >/dev/null | FileCheck %s --check-prefix=REMARK
-// RUN: not dtensor-opt %s --spmd-partition=microbatches=0 2>&1 | FileCheck %s --check-prefix=NONE
+// RUN: dtensor-opt %s --split-input-file --spmd-partition | FileCheck %s
+// RUN: dtensor-opt %s --split-input-file --spmd-partition=microbatches=4 --lower-collectives=target=stablehlo | FileCheck %s --check-prefix=FOUR
+// RUN: dtensor-opt %s --split-input-file --spmd-partition=pipeline=false | FileCheck %s --check-prefix=OFF
+// RUN: dtensor-opt %s --split-input-file --spmd-partition 2>&1 >/dev/null | FileCheck %s --check-prefix=REMARK
+// RUN: not dtensor-opt %s --split-input-file --spmd-partition=microbatches=0 2>&1 | FileCheck %s --check-prefix=NONE
 
 // NONE: error: microbatches is 0; expected 1 or more
 
@@ -41,6 +41,10 @@ func.func @main(%weights: tensor<4x8x8xf32> {sdy.sharding = #sdy.sharding<@mesh,
   }
   return %r#1 : tensor<12x8xf32>
 }
+
+// -----
+
+sdy.mesh @mesh = <["stage"=4]>
 
 // A layer that reverses the batch has no micro-batches.
 // CHECK-LABEL: func.func @rows_meet
