@@ -5,6 +5,7 @@ import re
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import lax
 
@@ -237,3 +238,25 @@ def test_a_collective_is_split_where_the_back_end_runs_one_ring(operand, result,
         assert [collective.kind for collective in found] == stages
         assert all(len(collective.axes) == 1 for collective in found)
         assert len(collectives(text, topology=hosts(True))) == 1
+
+
+@pytest.mark.parametrize("index", [-3, 1, 9])
+def test_a_layer_is_stored_at_its_plain_index(index):
+    """XLA's collective pipeliner cannot follow an index through a clamp, so the update must do its own clamping."""
+
+    def store(stack, layer, index):
+        stored = lax.dynamic_update_slice(stack, layer, (index, 0, 0), allow_negative_indices=False)
+        return lax.with_sharding_constraint(lax.with_sharding_constraint(stored, on(None, "x")), on("y", "x"))
+
+    text = exported(store, array((4, 8, 8), None, "x"), array((1, 8, 8), None, "x"), array((), dtype="int32"))
+    assert "clamp" not in partitioned(text)
+    values = np.arange(320, dtype=np.float32).reshape(5, 8, 8)
+    assert_right(text, [values[:4], values[4:], np.int32(index)])
+
+
+def test_jit_hides_communication_and_gives_the_same_gradient(machine):
+    weights = jax.device_put(np.random.default_rng(0).normal(0, 0.1, (4, WIDTH, WIDTH)), on(None, ALL))
+    x = jax.device_put(np.random.default_rng(1).normal(0, 1, (BATCH, WIDTH)), on(ALL))
+    step = dtensor_lower.jax.jit(jax.grad(scanned), partition_options={"topology": machine()})
+    assert step.explain(weights, x).hidden_seconds > 0
+    np.testing.assert_allclose(step(weights, x), jax.jit(jax.grad(scanned))(weights, x), rtol=1e-3, atol=1e-3)

@@ -18,6 +18,7 @@ from .site import Site
 from .whole import emit_whole
 
 STEP_NAME = "dtensor.step."
+_HINTS = "mhlo.frontend_attributes"
 
 
 class Builder:
@@ -83,7 +84,10 @@ class Builder:
     def _regions(self, step: RegionStep, operands: list[ir.Value]) -> list[ir.Value]:
         b, node, loc = self._b, step.node, self._b.loc
         if step.counted_trips is not None:
-            return b.counted_loop(step.counted_trips, operands, lambda _, state: self.body(step.bodies[0], state))
+            results = b.counted_loop(step.counted_trips, operands, lambda _, state: self.body(step.bodies[0], state))
+            if _HINTS in node.op.attributes:  # The other attributes may speak of the trips or the state.
+                results[0].owner.attributes[_HINTS] = node.op.attributes[_HINTS]
+            return results
         types = [copy.value.tensor.shard(copy.sharding) for copy in step.results]
         attributes = {name: node.op.attributes[name] for name in node.op.attributes if name not in node.annotations}
         op = ir.Operation.create(node.name, types, operands, attributes, regions=len(step.bodies), loc=loc, ip=b.ip)

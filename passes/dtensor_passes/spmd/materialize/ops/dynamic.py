@@ -22,15 +22,19 @@ def clamped(b: HloOps, index: ir.Value, low: int, high: int) -> ir.Value:
     return b.convert(b.op("clamp", shape_of(index), element, bounds[0], index, bounds[1]), b.i32)
 
 
-def _offsets(site: Site, sizes: Sequence[int]) -> list[ir.Value]:
+def _offsets(site: Site, sizes: Sequence[int], op_clamps: bool = False) -> list[ir.Value]:
     """The clamped offsets, from the start of this device's shard.
 
-    The local op must not be left to clamp them: XLA merges a slice with one before or after it, and clamps wrongly.
+    A local slice must not be left to clamp them: XLA merges it with one before or after it, and clamps wrongly.
+    If the `op_clamps`, i32 offsets stay as they are, since XLA pipelines a loop only if it can follow its counter.
     """
     b, found, rank = site.b, [], len(sizes)
     for d, (index, total) in enumerate(zip(site.operands[len(site.operands) - rank :], site.node.operands[0].shape)):
         if sizes[d] == total:
             found.append(b.index(0))
+            continue
+        if op_clamps and element_of(index) == b.i32:
+            found.append(index)
             continue
         start = b.coordinate(site.choice.axes[d], shape_of(site.operands[0])[d])
         index = clamped(b, index, 0, total - sizes[d])
@@ -64,7 +68,7 @@ def emit_dynamic_update(site: Site, rule: DynamicUpdateRule) -> Sequence[ir.Valu
     if not any(site.choice.axes):
         return site.clone(site.operands)
     if not cut:
-        return [b.update(x, update, _offsets(site, sizes))]
+        return [b.update(x, update, _offsets(site, sizes, op_clamps=True))]
     # Only a block the size of the update is read and written, wherever in the shard it falls.
     shape, offsets = list(map(min, shape_of(x), shape_of(update))), _offsets(site, sizes)
     starts = [clamped(b, o, 0, shape_of(x)[d] - shape[d]) if d in cut else o for d, o in enumerate(offsets)]
