@@ -24,11 +24,14 @@ _TIMEOUT = 600
 def against_xla(module: ir.Module, devices: int, by_shardy: bool) -> Xla:
     if not 1 < devices <= MAX_RUN_DEVICES:
         raise Error(f"comparing with XLA needs 2 to {MAX_RUN_DEVICES} devices, but the program has {devices}")
-    with tempfile.TemporaryDirectory() as folder:
-        text = call_isolated(_partition, str(module), devices, by_shardy, folder, timeout=_TIMEOUT)
-    kernels = kernels_of(parse(text, "<XLA's program>"))
+    kernels = kernels_of(parse(partitioned_by_xla(module, devices, by_shardy), "<XLA's program>"))
     by_kind = totals(pair for kernel in kernels for pair in _fused(kernel))
     return Xla(number(sum(by_kind.values())), number(sum(kernel.received for kernel in kernels)), by_kind)
+
+
+def partitioned_by_xla(module: ir.Module, devices: int, by_shardy: bool) -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        return call_isolated(_partition, str(module), devices, by_shardy, folder, timeout=_TIMEOUT)
 
 
 def _partition(program: str, devices: int, by_shardy: bool, folder: str) -> str:
