@@ -102,17 +102,18 @@ def _race(contenders: dict[str, Contender], topology: Path, samples: int) -> lis
     from dtensor_passes.analysis.forecast import forecast
     from dtensor_passes.planners.topology import Topology
 
-    best = dict.fromkeys(contenders, math.inf)
+    steps = {program: step for step, program in contenders.values()}  # Equal programs are timed as one.
+    best = dict.fromkeys(steps, math.inf)
     for sample in range(-1, samples):  # The first compiles, and opens the connections.
-        for plan, contender in contenders.items():
+        for program, step in steps.items():
             start = time.perf_counter()
-            contender.step()
+            step()
             if sample >= 0:
-                best[plan] = min(best[plan], time.perf_counter() - start)
+                best[program] = min(best[program], time.perf_counter() - start)
     machine = Topology.load(topology)
     return [
-        Timed(plan, best[plan], forecast(dtensor_lower.parse(contender.program), machine, []).seconds)
-        for plan, contender in contenders.items()
+        Timed(plan, best[program], forecast(dtensor_lower.parse(program), machine, []).seconds)
+        for plan, (_, program) in contenders.items()
     ]
 
 

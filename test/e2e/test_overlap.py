@@ -85,6 +85,7 @@ def test_a_loop_fetches_the_next_layer_and_reduces_the_last_gradient(machine):
     text, topology = stacked_gradient(12), machine()
     assert order(text) == "(gD)(gDDsD)"
     assert order(text, topology=topology) == "g(gD)gDDDgD(sDDgD)sDDsD"
+    assert order(text, topology=machine(achieved={"overlap": 0})) == order(text)
     plain, hiding = report(text, topology, share_limit=0), report(text, topology)
     assert hiding.exposed_seconds < 0.2 * plain.exposed_seconds
     assert hiding.step_seconds < 0.8 * plain.step_seconds

@@ -31,6 +31,8 @@ class Overlapped(NamedTuple):
 
 def overlap(plan: Plan, machine: Machine) -> Overlapped:
     """The plan's costs stay as they are. It spends no more memory than the machine has spare."""
+    if not machine.topology.achieved.overlap:
+        return Overlapped(plan._replace(machine=machine), {})
     scheduler = _Overlapper(plan.body)
     body = scheduler.body(plan.body, machine.spare_bytes, 1)
     hidden = {value: 1 - scheduler.exposed[value] / seconds for value, seconds in scheduler.seconds.items() if seconds}
