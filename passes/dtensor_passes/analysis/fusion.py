@@ -11,7 +11,7 @@ from __future__ import annotations
 import enum
 import math
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from dtensor_dialect._jaxlib import ir
@@ -42,7 +42,8 @@ _COSTLY = _named("acos acosh asin asinh atan atanh cosh digamma erf erf_inv erfc
 _FUSED = _RENAMING | _SLICING | _STRIDING | _CHEAP | _COSTLY
 _UPDATES = _named("dynamic_update_slice scatter")
 """They change their first operand in place."""
-_FUSING = _FUSED | _UPDATES | _named("reduce reduce_window")
+_REDUCTIONS = _named("reduce reduce_window")
+_FUSING = _FUSED | _UPDATES | _REDUCTIONS
 _EPILOGUES = (_FUSED - _MOVING - _RENAMING) | _named("dynamic_update_slice")
 _MAX_FUSED_READS = 32
 
@@ -77,6 +78,10 @@ class Launch(NamedTuple):
     overwritable: Collection[ir.Value] = ()
     """The stored values over which it could write its result."""
 
+    @property
+    def is_fusion(self) -> bool:
+        return self.name in _FUSED
+
 
 class Sizes(dict[ir.Type, int]):
     """The bytes of values, worked out once for each type. One that is no static tensor has none."""
@@ -93,9 +98,7 @@ def launches_of(block: ir.Block, sizes: Sizes, keeps_costly: bool = False) -> li
     With `keeps_costly`, a function such as `exponential` is never computed again for a second user. Back ends
     differ in that, and it is the safe guess about memory.
     """
-    ops = [view.operation for view in block]
-    names = [op.name for op in ops]
-    operands = [[*op.operands] if name in _FUSING else _inputs(op) for op, name in zip(ops, names)]
+    ops, names, operands = zip(*_distinct_ops(block))
     users = Counter(value for inputs in operands for value in set(inputs))
     accepted = _accepted_forms(names, operands)
     sources: dict[ir.Value, _Source] = {}
@@ -139,6 +142,24 @@ def passed_to_epilogues(launches: Sequence[Launch], sizes: Sizes) -> set[ir.Valu
         for value, read in launch.reads.items()
         if value in products and readers[value] == 1 and read == sizes.of(value)
     }
+
+
+def _distinct_ops(block: ir.Block) -> Iterator[tuple[ir.Operation, str, list[ir.Value]]]:
+    """Each op with its name and inputs. A fusible op or a plain reduction that repeats an earlier one is left out."""
+    firsts: dict[Hashable, ir.Value] = {}
+    replaced: dict[ir.Value, ir.Value] = {}
+    for view in block:
+        op = view.operation
+        name = op.name
+        inputs = [replaced.get(value, value) for value in (op.operands if name in _FUSING else _inputs(op))]
+        reducer = [inner.name for inner in all_ops(op)[:-2]] if name in _REDUCTIONS else []
+        if name in _FUSED or (len(reducer) == 1 and len(op.results) == 1):
+            result, attributes = op.result, op.attributes
+            key = name, *reducer, result.type, *inputs, *[attributes[attribute] for attribute in attributes]
+            if (first := firsts.setdefault(key, result)) is not result:
+                replaced[result] = first
+                continue
+        yield op, name, inputs
 
 
 def _inputs(op: ir.Operation) -> list[ir.Value]:

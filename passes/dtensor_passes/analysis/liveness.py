@@ -25,6 +25,8 @@ from .trips import yielded
 _DONATED = ("tf.aliasing_output", "jax.buffer_donor")
 _GAPS = 0.15
 """The share by which gaps enlarge the temporary buffers beyond the largest. Fitted to what XLA compiles for CPU."""
+_EARLY_LAUNCHES = 4
+"""XLA may run a fusion as soon as its inputs are there. It is taken to come at most this many launches early."""
 _MAX_LENT_RATIO = 4
 """A result's buffer is not lent to a value this many times smaller, since a larger one may come."""
 
@@ -57,6 +59,8 @@ class _Lifetimes:
         self.sizes, self.points, self.buffers = Sizes(), [entry_of(module)], list[_Buffer]()
         self._symbols, self._launches = ir.SymbolTable(module.operation), dict[ir.Block, list[Launch]]()
         self._homes: dict[ir.Value, _Buffer] = {}
+        self._fence = 0
+        """The latest point that no launch can be moved across: a barrier, or the start or end of a block."""
 
     def follow(self, block: ir.Block, arguments: list[_Buffer]) -> list[_Buffer]:
         """Gives the buffers of the block's results."""
@@ -64,6 +68,7 @@ class _Lifetimes:
             self._launches[block] = launches_of(block, self.sizes, keeps_costly=True)
         *launches, end = self._launches[block]
         self._homes.update(zip(block.arguments, arguments))
+        self._fence = len(self.points) - 1
         last = {value: launch for launch in (*launches, end) for value in launch.reads}
         own = {*block.arguments, *(value for launch in launches for value in launch.op.results)}
         # How many values that are still to be read each buffer holds. A barrier gives a buffer a second name.
@@ -82,6 +87,7 @@ class _Lifetimes:
         if len(self.points) > MAX_INLINED_OPS:
             raise op_error(self.points[0], f"has more than {MAX_INLINED_OPS} ops once its calls are inlined")
         self._keep(end)
+        self._fence = len(self.points) - 1
         return [self._stored(end, index) for index in range(len(end.op.operands))]
 
     def _run(self, launch: Launch, spent: list[_Buffer]) -> list[_Buffer]:
@@ -97,6 +103,7 @@ class _Lifetimes:
         self.points.append(op)
         self._keep(launch)
         if name == "stablehlo.optimization_barrier":
+            self._fence = len(self.points) - 1
             return [self._stored(launch, index) for index in range(len(op.operands))]
         if scratch := scratch_bytes(launch, self.sizes):
             self._new(scratch)
@@ -104,6 +111,9 @@ class _Lifetimes:
         overwritable = [self._homes.get(value) for value in launch.overwritable]
         if reused := next((home for home in spent if home in overwritable and home.size == results[0].size), None):
             reused.end -= 1
+        elif launch.is_fusion:
+            ready = max([self._fence, *(self._homes[x].start for x in launch.reads if x in self._homes)]) + 1
+            results[0].start = min(results[0].start, max(ready, results[0].start - _EARLY_LAUNCHES))
         return results
 
     def _loop(self, launch: Launch, spent: list[_Buffer]) -> list[_Buffer]:
@@ -174,7 +184,7 @@ def _without_room(vacancies: list[_Buffer], buffers: list[_Buffer]) -> list[_Buf
     coming = [(vacancy.start, vacancy.size, vacancy.end) for vacancy in vacancies]
     heapq.heapify(coming)
     sizes, ends, left = sorted({vacancy.size for vacancy in vacancies}), defaultdict[int, list[int]](list), []
-    for buffer in buffers:
+    for buffer in sorted(buffers, key=lambda buffer: buffer.start):
         while coming and coming[0][0] <= buffer.start:
             _, size, end = heapq.heappop(coming)
             bisect.insort(ends[size], end)
