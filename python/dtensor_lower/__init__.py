@@ -78,7 +78,7 @@ _LAZY = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("jax", "tensorflow"):
+    if name in ("jax", "tensorflow", "torch"):
         return pkgutil.resolve_name(f"dtensor_lower.{name}:")
     if name not in _LAZY:
         raise AttributeError(f"module 'dtensor_lower' has no attribute {name!r}")

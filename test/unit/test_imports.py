@@ -3,8 +3,10 @@
 import ast
 import subprocess
 import sys
-from importlib.util import resolve_name
+from importlib.util import find_spec, resolve_name
 from pathlib import Path
+
+import pytest
 
 ROOT = Path(__file__).parents[2]
 SOURCES = sorted(path for root in ("dialect", "passes", "python") for path in (ROOT / root).rglob("*.py"))
@@ -63,6 +65,19 @@ def test_dtensor_opt_imports_no_engine():
     loaded = loaded_by(f"from dtensor_lower.cli.opt import main; main([{example!r}, '--lower-collectives'])")
     assert "dtensor_passes.lowering.tensorflow.host" in loaded
     assert not {"jax", "tensorflow", "scipy"} & loaded
+
+
+def test_only_the_door_for_pytorch_imports_it():
+    importers = [path for path in SOURCES if any(f"{name}.".startswith("torch.") for name in imports(path))]
+    assert {path.parent for path in importers} == {ROOT / "python/dtensor_lower/torch"}
+    inward = [path for path in SOURCES if any(f"{name}.".startswith("dtensor_lower.torch.") for name in imports(path))]
+    assert {path.parent for path in inward} == {ROOT / "python/dtensor_lower/torch"}
+
+
+@pytest.mark.skipif(find_spec("torch") is None, reason="needs PyTorch")
+def test_planning_for_pytorch_imports_no_other_framework():
+    plan = "dtensor_lower.torch.auto_shard(torch.nn.Linear(4, 4), [torch.ones(4, 4)], mesh={'x': 2})"
+    assert not {"jax", "tensorflow"} & loaded_by(f"import dtensor_lower, torch; {plan}.explain()")
 
 
 def test_importing_this_before_jax_leaves_jax_whole():

@@ -1,0 +1,308 @@
+"""Sharded PyTorch steps against one process. All ranks run in this process; see `torch_ranks`."""
+
+import os
+import random
+
+import pytest
+
+torch = pytest.importorskip("torch")
+import torch.nn.functional as F  # noqa: E402
+from torch import nn  # noqa: E402
+from torch.distributed.tensor import Replicate, Shard  # noqa: E402
+from torch.utils.checkpoint import checkpoint  # noqa: E402
+
+from dtensor_lower import Error  # noqa: E402
+from dtensor_lower.torch import auto_shard, register_rule  # noqa: E402
+from torch_ranks import check, run_sharded  # noqa: E402
+
+LINE, GRID = {"x": 4}, {"x": 2, "y": 2}
+BY_ROWS = [(("x",), ())]
+long = pytest.mark.skipif(not os.environ.get("DTENSOR_TEST_LONG"), reason="set DTENSOR_TEST_LONG=1")
+pytestmark = pytest.mark.filterwarnings("error:.*has no sharding rule")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+class Function(nn.Module):
+    """Calls `function` with the inputs, and then with its layers or parameters."""
+
+    def __init__(self, function, *parts):
+        super().__init__()
+        self.function, self.parts = function, nn.ParameterList(parts)
+
+    def forward(self, *inputs):
+        return self.function(*inputs, *self.parts)
+
+
+def mlp(width=16, layers=1, ratio=4):
+    sizes = [(width, ratio * width), (ratio * width, width)] * layers
+    return nn.Sequential(*(layer for pair in sizes for layer in (nn.Linear(*pair), nn.GELU())))
+
+
+def written_through_views(x):
+    y = x * 2
+    y[:, 1:3] += x[:, :2]
+    y[::2] = 1
+    y[0].mul_(x[1])
+    return y.relu_()
+
+
+INDEX = torch.tensor([[2, 0, 1, 1], [3, 3, 0, 2]])
+OPS = {
+    "layout": lambda x: (
+        x.permute(2, 0, 1).reshape(8, -1),
+        x[1:, ::2].flip(0),
+        x.select(1, -1).unsqueeze(0).expand(3, -1, -1),
+        torch.cat([*x.split([3, 5])[::-1], x[:0], x[:1].double()]),
+        torch.stack(x.unbind(1)[1:3]),
+        x[:2].repeat(2, 1, 1, 2),
+        F.pad(x, (1, -1, 0, 2), value=3.0),
+        x.roll(1, 2).tril(),
+    ),
+    "writes": written_through_views,
+    "reductions": lambda x: (x.sum(0), x.mean((1, 2), True), x.amax(1), *x.max(2), x.var(0), x.norm(), x.logsumexp(1)),
+    "along": lambda x: (x.softmax(0), x.log_softmax(2), x.cumsum(1), *x.topk(2), *x.sort(1), F.glu(x), x.argmin(0)),
+    "indexing": lambda x: (
+        x[INDEX],
+        x[:, INDEX],
+        x[INDEX, :, INDEX[0]],
+        x.index_select(1, INDEX[0]),
+        x.gather(1, INDEX.view(8, 1, 1).expand(8, 2, 8)),
+        x.gather(2, INDEX[None]),
+        x.index_put((INDEX[0],), x[1], accumulate=True),
+        F.embedding((x.detach() > 0).long() + 1, x[0], padding_idx=1),
+    ),
+    "losses": lambda x: (
+        F.cross_entropy(x[:, 0], INDEX.flatten(), x[0, 0].detach().abs(), ignore_index=3, label_smoothing=0.1),
+        F.cross_entropy(x, INDEX.flatten().repeat(8, 1), reduction="none"),
+        F.mse_loss(x, x.flip(0)) + F.binary_cross_entropy_with_logits(x, x.detach().sigmoid()),
+    ),
+    "norms": lambda x: (
+        F.layer_norm(x, [8], x[0, 0], x[0, 1]),
+        F.group_norm(x, 2, x[0, :, 0], x[0, :, 1]),
+        F.rms_norm(x, [8], x[0, 0]),
+        F.batch_norm(x, None, None, x[0, :, 0], training=True),
+    ),
+    "images": lambda x: (
+        F.conv1d(x, x[:4, :, :3], x[0, :, 0], stride=2),
+        F.conv1d(x, x[:4, :2, :3], groups=2),
+        F.conv_transpose1d(x, x[:4, :, :2], stride=2),
+        F.max_pool2d(x[:, None], 2) + F.avg_pool2d(x[:, None], 2),
+        F.interpolate(x[:, None], scale_factor=2) + F.interpolate(x[:, None], scale_factor=2, mode="bilinear"),
+        F.pad(x, (1, 1), "reflect"),
+    ),
+    "complex": lambda x: torch.view_as_real(torch.view_as_complex(x.view(8, 4, 4, 2))[:, 1:] * (1 + 2j)),
+}
+SPLITS = {
+    "first": (LINE, [Shard(0)]),
+    "uneven": ({"x": 3}, [Shard(0)]),
+    "others": (GRID, [Shard(2), Shard(1)]),
+}
+
+
+@pytest.mark.parametrize("split", ["first", *(pytest.param(name, marks=long) for name in ("uneven", "others"))])
+@pytest.mark.parametrize("name", OPS)
+def test_ops(name, split):
+    mesh, placements = SPLITS[split]
+    check(Function(OPS[name], torch.randn(8, 4, 8)), mesh=mesh, placements={"*": placements})
+
+
+def test_padding_is_never_an_index_or_a_divisor():
+    def function(x, table):
+        return F.embedding(x[:, 0] - 1, table).sum(), 12 // x, F.cross_entropy(table[x[:, 1]], x[:, 1] - 1)
+
+    check(Function(function, torch.randn(5, 4)), [torch.randint(1, 5, (11, 2))], mesh=LINE, input_specs=BY_ROWS)
+
+
+def test_a_convolutional_network_normalises_over_the_whole_batch():
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(True), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    outcome = check(model, [torch.randn(8, 3, 8, 8)], mesh=LINE)
+    assert outcome.flops == 1 and outcome.tensors["1.running_mean"].abs().min() > 0
+
+
+def test_an_encoder_and_a_decoder_on_two_axes():
+    model = nn.Transformer(16, 2, 1, 1, 32, dropout=0.0, batch_first=True)
+    assert check(model, [torch.randn(2, 6, 16), torch.randn(2, 4, 16)], mesh=GRID).flops == 1
+
+
+@long
+def test_a_recurrent_network():
+    check(nn.LSTM(8, 8, batch_first=True), [torch.randn(8, 3, 8)], mesh=LINE)
+
+
+def test_attention_stays_fused_and_splits_grouped_heads():
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, torch.ones(8, 8).tril().log(), enable_gqa=True)
+
+    model = Function(attend, torch.randn(1, 8, 8, 8), torch.randn(1, 4, 8, 8), torch.randn(1, 4, 8, 8))
+    outcome = check(model, mesh=LINE, placements={"*": [Shard(1)]})
+    assert outcome.received == 0 and "flash_attention_for_cpu_backward" in outcome.executable.backward.code
+
+
+def test_experts_as_grouped_products():
+    def experts(x, up, down):
+        ends = torch.tensor([3, 8], dtype=torch.int32)
+        return F.grouped_mm(F.grouped_mm(x, up, offs=ends).relu(), down, offs=ends)
+
+    x = torch.randn(8, 16)
+    assert check(Function(experts, torch.randn(2, 16, 256), torch.randn(2, 256, 16)), [x], mesh=LINE).received < 1024
+
+
+def test_a_small_batch_splits_the_weights_and_a_large_one_the_batch():
+    weights = sum(p.nbytes for p in mlp().parameters())
+    small, large = (check(mlp(), [torch.randn(rows, 16)], mesh=LINE) for rows in (4, 1024))
+    assert small.flops == large.flops == 1
+    assert small.received < weights / 8 and large.received <= 1.5 * weights
+
+
+def test_bf16():
+    check(mlp().bfloat16(), [torch.randn(8, 16).bfloat16()], mesh=LINE, tolerance=0.03)
+
+
+def test_buffers_may_be_replaced_and_constants_captured():
+    class Averaging(nn.Linear):
+        def forward(self, x):
+            self.average = 0.5 * self.average + x.mean(0)
+            return super().forward(x - self.average) * self.scale
+
+    model = Averaging(8, 8)
+    model.register_buffer("average", torch.ones(8))
+    model.scale = torch.randn(8)
+    check(model, [torch.randn(8, 8)], mesh=LINE)
+
+
+def test_weights_are_gathered_and_gradients_reduced_in_buckets():
+    pins = {"*": [Shard(0)]}
+    outcome = check(mlp(8, layers=3, ratio=1), [torch.randn(512, 8)], mesh=LINE, placements=pins)
+    assert outcome.collectives == {"all_gather_into_tensor": 1, "reduce_scatter_tensor": 1}
+
+
+def test_buckets_travel_while_products_are_computed():
+    model, pins = mlp(32, layers=3, ratio=1), {"*": [Shard(0)]}
+    outcome = check(model, [torch.randn(512, 32)], mesh=LINE, placements=pins, budget=1 << 20)
+    for graph in (outcome.executable.forward.graph, outcome.executable.backward.graph):
+        nodes, waits = list(graph.nodes), [node for node in graph.nodes if "wait_tensor" in node.name]
+        between = [nodes[nodes.index(wait.args[0]) : nodes.index(wait)] for wait in waits]
+        assert sum(any(node.name.startswith("mm") for node in some) for some in between) >= max(2, len(waits) - 2)
+
+
+def test_the_budget_counts_gradients_and_optimiser_state():
+    model, x = mlp(32, layers=4, ratio=1), torch.randn(256, 32)
+    weights, pins = sum(p.nbytes for p in model.parameters()), {"*": [Replicate()]}
+    free = auto_shard(model, [x], mesh=LINE, placements=pins, optimizer_states=0).peak_bytes
+    assert auto_shard(model, [x], mesh=LINE, placements=pins).peak_bytes == free + 2 * weights
+    with pytest.raises(Error, match="no plan fits"):
+        auto_shard(model, [x], mesh=LINE, placements=pins, memory_budget=free + weights)
+    outcome = check(model, [x], mesh=LINE, budget=free)
+    assert outcome.program.peak_bytes <= free and any(any(spec) for spec in outcome.program.argument_specs)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing_recomputes(reentrant):
+    def function(x, first, rest):
+        return checkpoint(rest, first(x), use_reentrant=reentrant)
+
+    model, x = Function(function, nn.Linear(16, 16), mlp(layers=2)), torch.randn(256, 16)
+    outcome = check(model, [x], mesh=LINE)
+    saved = outcome.executable.forward.graph.output_node().args[0]
+    assert outcome.flops == 1 and not any("gelu" in node.name for node in saved[1:])
+    assert "gelu.default" in outcome.executable.backward.code
+
+
+def test_dropout_agrees_between_replicas_and_differs_between_shards():
+    model, pins = Function(lambda x: F.dropout(x, 0.25), torch.ones(16, 64)), {"*": [Shard(0), Replicate()]}
+    first, second = (run_sharded(model, mesh=GRID, placements=pins, seed=seed).tensors for seed in (1, 2))
+    kept = first["output 0"] != 0
+    assert not kept[:8].equal(kept[8:]) and not kept.equal(second["output 0"] != 0)
+    assert 0.7 < kept.float().mean() < 0.8 and first["output 0"].max() == pytest.approx(4 / 3)
+    assert kept.equal(first["parts.0.grad"] != 0)
+
+
+def test_a_checkpoint_repeats_its_mask_and_two_dropouts_do_not():
+    def twice(x):
+        return F.dropout(x, 0.5).square(), torch.native_dropout(x, 0.5, True)[0].square()
+
+    model = Function(lambda x, y: (checkpoint(twice, x, use_reentrant=False)[0], *twice(y)), *torch.ones(2, 8, 32))
+    found = run_sharded(model, mesh=LINE, placements={"*": [Shard(0)]}).tensors
+    masks = [found[f"output {index}"] != 0 for index in range(3)]
+    assert masks[0].equal(found["parts.0.grad"] != 0)
+    assert not masks[0].equal(masks[1]) and not masks[1].equal(masks[2])
+
+
+def test_other_random_ops_have_their_distributions():
+    def function(x):
+        return torch.randn_like(x), torch.empty_like(x).uniform_(2, 4), torch.randint(3, 6, (4096,)), torch.randperm(9)
+
+    found = run_sharded(Function(function), [torch.ones(4096)], mesh=LINE).tensors
+    assert abs(found["output 0"].mean()) < 0.1 and abs(found["output 0"].std() - 1) < 0.1
+    assert abs(found["output 1"].mean() - 3) < 0.1 and found["output 2"].unique().tolist() == [3, 4, 5]
+    assert sorted(found["output 3"].tolist()) == list(range(9))
+
+
+def test_layers_that_are_never_dropped():
+    check(Function(lambda x: x if torch.rand([]) < 0.0 else x * 2, torch.randn(8)), mesh=LINE)
+
+
+def test_an_op_without_a_rule_is_replicated_until_it_gets_one():
+    @torch.library.custom_op("test_torch::scan", mutates_args=())
+    def scan(x: torch.Tensor, dim: int, scale: float) -> torch.Tensor:
+        return x.cumsum(dim) * scale
+
+    scan.register_fake(lambda x, dim, scale: torch.empty_like(x))
+    model, x = Function(lambda x: scan(x, 1, 0.5)), torch.randn(8, 8)
+    with pytest.warns(UserWarning, match=r"test_torch_values.py:\d+: test_torch.scan.default has no sharding rule"):
+        assert check(model, [x], mesh=LINE, input_specs=BY_ROWS).received == 0.75 * x.nbytes
+    register_rule(scan, lambda _, __, attributes: f"([i, j])->([i, j]) need_replication={{{'ij'[attributes['dim']]}}}")
+    assert check(model, [x], mesh=LINE, input_specs=BY_ROWS).received == 0
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x, w: w if x.sum() > 0 else -w, r"test_torch_values.py:\d+: error: the model reads a tensor's value"),
+        (lambda x, w: w[x > 0], "depend on data"),
+        (lambda x, w: w if torch.rand([]) < 0.1 else -w, "depend on data"),
+        (lambda x, w: w * random.random(), "which a plan would freeze"),
+        (lambda x, w: w.as_strided((2, 2), (1, 1)), "as_strided reads a tensor's storage"),
+        (lambda x, w: w.data.mul_(2), "writes to parts.0"),
+        (lambda x, w: w + INDEX.add_(1).sum(), "register it as a buffer"),
+        (lambda x, w: torch.multinomial(x, 1), "aten.multinomial.default cannot be sharded"),
+    ],
+)
+def test_what_no_plan_can_do_is_refused(function, message):
+    with pytest.raises(Error, match=message):
+        auto_shard(Function(function, torch.ones(8)), [torch.ones(8)], mesh=LINE)
+
+
+def library_model(kind, config, **options):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4}
+    model = getattr(transformers, kind)
+    return model._from_config(model.config_class(**sizes, **config), **options).train()
+
+
+GROUPED = {"intermediate_size": 128, "num_key_value_heads": 2}
+BART = {"decoder_layers": 1, "decoder_attention_heads": 4, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64, "dropout": 0}
+
+
+@long
+@pytest.mark.parametrize("mesh", [LINE, GRID], ids=["line", "grid"])
+@pytest.mark.parametrize(
+    ("kind", "config", "options"),
+    [
+        ("LlamaForCausalLM", GROUPED, {}),
+        ("MixtralForCausalLM", GROUPED | {"num_local_experts": 4}, {}),
+        ("MixtralForCausalLM", GROUPED | {"num_local_experts": 4}, {"experts_implementation": "batched_mm"}),
+        ("T5ForConditionalGeneration", {"d_ff": 64, "d_kv": 8, "dropout_rate": 0, "decoder_start_token_id": 0}, {}),
+        ("BartForConditionalGeneration", BART, {}),
+    ],
+)
+def test_models_of_transformers(kind, config, options, mesh):
+    tokens = torch.randint(3, 64, (8, 16))
+    assert (
+        check(library_model(kind, config, **options), (), {"input_ids": tokens, "labels": tokens}, mesh=mesh).flops
+        < 1.1
+    )
