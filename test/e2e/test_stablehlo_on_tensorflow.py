@@ -157,3 +157,10 @@ def test_the_platform_follows_the_device(device, platform, kernel):
 def test_what_tensorflow_cannot_run_is_refused(text, message):
     with pytest.raises(Error, match=rf"<input>:\d+:\d+: error: .*{message}"):
         lowered(text)
+
+
+def test_a_pipeline():
+    def model(weights, x):
+        return jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, weights)[0]
+
+    assert "tf.WhileRegion" in check(model, placed((4, 3, 3), "x"), placed((8, 3), "y"))

@@ -12,7 +12,8 @@ from dtensor_dialect.walk import all_ops
 from ...planners.cost import Matmul, Transfer
 from ...planners.topology import TimeModel
 from ..decide.choices import unsplit
-from ..graph import Value
+from ..graph import Node
+from ..rules.rule import matmul_flops
 from .batch import Batch
 from .loops import LayerLoop
 from .schedule import Schedule, by_bubble, by_time, with_count
@@ -65,24 +66,27 @@ def _tick_time(
     nodes = [function.nodes[op] for top in loop.ops for op in all_ops(top) if op in function.nodes]
     heavy = [node for node in nodes if node.rules and node.rules[0].heavy]
     devices = function.names.devices // stages.count
+    weights = [function.values[stack.whole] for stack in loop.reads if stack.layer not in batch.rows]
+    largest = max(weights, key=lambda value: math.prod(value.shape), default=None)
+    weight_tiles = ax.count(tuple(a for a in largest.sharding.tiled if a not in stages.axes)) if largest else 1
+    sums = [function.values[stack.layer] for stack in loop.writes if stack.layer in batch.sums]
+    accumulated = sum(2 * max(4, value.tensor.itemsize) * math.prod(value.shape) for value in sums) / weight_tiles
+    carried = [function.values[state.argument] for state in loop.carried if state.argument in batch.rows]
+    sent = sum(value.tensor.itemsize * math.prod(value.shape) for value in carried) / devices
 
-    def elements(value: Value) -> int:
-        return math.prod(value.sharding.shard_shape(value.shape))
+    def matmul(node: Node, share: float) -> Matmul:
+        """Tensors with the batch are taken to be split among all of a stage's devices, and others like the weights."""
+        cut, values = batch.cuts.get(node.op), node.operands + node.results
+        places = cut.operands + cut.results if cut else [None] * len(values)
+        parts = [share / devices if rows else 1 / weight_tiles for rows in places]
+        elements = tuple(math.ceil(math.prod(value.shape) * part) for value, part in zip(values, parts))
+        flops = matmul_flops(node, unsplit(node, node.rules[0])) * (share if cut else 1) / devices
+        touched = sum(count * value.tensor.itemsize for count, value in zip(elements, values))
+        return Matmul(flops, touched, 8 * values[0].tensor.itemsize, elements)
 
     def seconds(share: float) -> float:
-        layer = 0.0
-        for node in heavy:
-            cut, values = batch.cuts.get(node.op), node.operands + node.results
-            places = cut.operands + cut.results if cut else [None] * len(values)
-            sizes = [math.ceil(elements(value) * (share if rows else 1)) for value, rows in zip(values, places)]
-            flops = node.rules[0].flops(node, unsplit(node, node.rules[0])) * (share if cut else 1) / devices
-            touched = sum(size * value.tensor.itemsize for size, value in zip(sizes, values))
-            layer += clock.matmul_seconds(Matmul(flops, touched, 8 * values[0].tensor.itemsize, tuple(sizes)))
-        sums = (function.values[stack.layer] for stack in loop.writes if stack.layer in batch.sums)
-        layer += clock.local_seconds(0, sum(2 * max(4, value.tensor.itemsize) * elements(value) for value in sums))
-        sent = [function.values[state.argument] for state in loop.carried if state.argument in batch.rows]
-        size = math.ceil(share * sum(value.tensor.itemsize * elements(value) for value in sent))
-        permute = clock.seconds(Transfer("collective_permute", stages.axes, size))
+        layer = sum(clock.matmul_seconds(matmul(node, share)) for node in heavy) + clock.local_seconds(0, accumulated)
+        permute = clock.seconds(Transfer("collective_permute", stages.axes, math.ceil(share * sent)))
         return layer * loop.layers.trips / stages.count + permute
 
     return seconds
