@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -129,3 +130,10 @@ def test_presets_ignore_letter_case():
 def test_bad_files_are_refused(tmp_path, text, message):
     with pytest.raises(Error, match=message):
         load(tmp_path, text)
+
+
+def test_the_manual_s_file_has_three_kinds_of_link(tmp_path):
+    page = (Path(__file__).parents[2] / "docs/forecast.md").read_text()
+    topology = load(tmp_path, page.partition("```json")[2].partition("```")[0])
+    assert [(level.devices, *level.link) for level in topology.levels] == [(8, 10e-6, 50e9), (64, 10e-6, 12e9)]
+    assert topology.achieved == Topology.load("dgx-a100").achieved

@@ -1,6 +1,7 @@
 """From which position of the program to which each value takes memory, whatever is decided.
 
 This is `analysis.liveness` ahead of time: the search needs it before there is a per-device program to measure.
+It leaves out fusion and scratch copies, so auto-sharding scales its limit by the ratio of the two.
 """
 
 from __future__ import annotations
