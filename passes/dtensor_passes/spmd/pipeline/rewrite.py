@@ -20,6 +20,7 @@ from dtensor_dialect.errors import describe_location, remark
 from dtensor_dialect.sdy_sharding import SdyMesh
 from dtensor_dialect.walk import is_unused
 
+from ...emit.local import along
 from ...planners.topology import TimeModel
 from ..graph import Node, Region
 from .batch import find_batches
@@ -79,16 +80,21 @@ class _Finder:
 
     def _pipeline(self, node: Node) -> Pipeline | None:
         function = self._function
-        forms = layer_loops(function, node.op) if all(x in function.values for x in node.op.results) else []
-        if forms:
-            propagate_up_to(function, node.op, inclusive=False)
-        for loop in [form for form in forms if split_layers(function, form)]:
+        if any(result not in function.values for result in node.op.results):  # It is in a manual region.
+            return None
+        if not any(inner.name == "stablehlo.dynamic_slice" for inner in node.regions[1].nodes):
+            return None
+        propagate_up_to(function, node.op, inclusive=False)
+        forms = [form for form in layer_loops(function, node.op) if split_layers(function, form)]
+        if not forms and any(map(_takes_a_whole_layer, node.regions[1].nodes)):
+            _explain(node, Refusal("it is not known to visit each layer once, in order"))
+        for loop in forms:
             propagate_up_to(function, node.op, inclusive=True)
             try:
                 return self._planned(loop)
             except Refusal as refusal:
                 if len(loop.blocks) == 1:  # Of two nested loops, the inner one is tried again by itself.
-                    _explain(loop, refusal)
+                    _explain(node, refusal)
         return None
 
     def _planned(self, loop: LayerLoop) -> Pipeline:
@@ -98,7 +104,15 @@ class _Finder:
         return Pipeline(self._function, loop, batch, stages, schedule)
 
 
-def _explain(loop: LayerLoop, refusal: Refusal) -> None:
+def _takes_a_whole_layer(node: Node) -> bool:
+    """Whether it takes one element of a split dimension, and all of the others."""
+    if node.name != "stablehlo.dynamic_slice":
+        return False
+    stack, layer = node.operands[0], node.results[0]
+    return any(axes and list(layer.shape) == along(d, 1, stack.shape) for d, axes in enumerate(stack.sharding.dims))
+
+
+def _explain(loop: Node, refusal: Refusal) -> None:
     place = describe_location(refusal.op.location) if refusal.op else None
     cause = f"{refusal} (at {place})" if place else str(refusal)
     remark(loop.op.location, f"this loop fetches each layer instead of becoming a pipeline, because {cause}")
