@@ -27,6 +27,7 @@ from torch.testing import assert_close
 
 from dtensor_lower import Error
 from dtensor_lower.torch import auto_shard, register_rule
+from dtensor_lower.torch._ranks import Ranks
 
 CHECKS = {}
 
@@ -34,6 +35,10 @@ CHECKS = {}
 def check(function):
     CHECKS[function.__name__] = function
     return function
+
+
+def long_check(function):
+    return check(function) if os.environ.get("DTENSOR_TEST_LONG") else function
 
 
 @dataclasses.dataclass
@@ -183,6 +188,25 @@ def inputs_may_be_dtensors_and_shards_uneven(folder):
 
 
 @check
+def neighbours_exchange_rows_and_any_ranks_form_a_group(folder):
+    class Differences(nn.Module):
+        def forward(self, x, flags):
+            return torch.cat([x[:1], x[1:] - x[:-1]]), flags.any(), flags[3:5]
+
+    mesh = DeviceMesh("cpu", [0, 1, 2, 3])
+    inputs = torch.randn(32, 3).bfloat16(), torch.arange(32) == 4
+    parts = [distribute_tensor(x, mesh, [Shard(0)]) for x in inputs]
+    plain, sharded = pair(Differences(), parts, mesh)
+    assert_close([whole(x) for x in sharded(*parts)], list(plain(*inputs)))
+
+    rank = dist.get_rank()
+    group = Ranks(mesh).group([max(rank, 3 - rank), min(rank, 3 - rank)])
+    gathered = torch.ops._c10d_functional.all_gather_into_tensor(torch.tensor([rank]), 2, group.name)
+    gathered = torch.ops._c10d_functional.wait_tensor(gathered)[list(group.ranks)]
+    assert gathered.tolist() == [max(rank, 3 - rank), min(rank, 3 - rank)]
+
+
+@check
 def an_unused_output_gives_no_gradient(folder):
     class Heads(nn.Module):
         def __init__(self):
@@ -261,13 +285,13 @@ def verify_finds_a_wrong_rule(folder):
     assert not comparison and str(comparison).startswith("wrong")
 
 
-@check
+@long_check
 def compiling_changes_no_value(folder):
     graphs = []
 
     def backend(graph, inputs):
         graphs.append(graph)
-        return torch._dynamo.lookup_backend(os.environ.get("TORCH_JOB_BACKEND", "aot_eager"))(graph, inputs)
+        return torch._dynamo.lookup_backend("inductor")(graph, inputs)
 
     class Small(nn.Sequential):
         def forward(self, x):
@@ -304,6 +328,10 @@ def errors_reach_every_rank(folder):
     with pytest.raises(Error, match="computes another step"):
         model(x[: 8 if dist.get_rank() else 4])
     assert model(x).shape == (8, 8)
+    _, scaled = pair(nn.Sequential(nn.Linear(8, 8)), [x])
+    scaled[0].register_forward_hook(lambda _, __, y: y * torch.tensor([dist.get_rank()] * 8))
+    with pytest.raises(Error, match=r"constant 0 of the model, of shape \[8\], differs"):
+        scaled(x)
 
 
 def main(folder, *names):

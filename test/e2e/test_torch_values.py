@@ -117,6 +117,18 @@ def test_padding_is_never_an_index_or_a_divisor():
     check(Function(function, torch.randn(5, 4)), [torch.randint(1, 5, (11, 2))], mesh=LINE, input_specs=BY_ROWS)
 
 
+def test_a_shared_bias_is_summed_in_its_table_and_not_where_it_is_spread():
+    def function(x, table):
+        buckets = (torch.arange(32)[:, None] - torch.arange(32)).abs() % 4
+        return (x + table[buckets] + F.embedding(buckets, table)).tanh()
+
+    table, x = torch.randn(4, 2), torch.randn(8, 32, 32, 2)
+    assert (
+        check(Function(function, table), [x], mesh=LINE, input_specs=[(("x",), (), (), ())]).received
+        <= 1.5 * table.nbytes
+    )
+
+
 def test_a_convolutional_network_normalises_over_the_whole_batch():
     model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(True), nn.AdaptiveAvgPool2d(1), nn.Flatten())
     outcome = check(model, [torch.randn(8, 3, 8, 8)], mesh=LINE)

@@ -36,6 +36,9 @@ def settings_of(model: torch.nn.Module) -> Iterator[Hashable]:
                 yield value
             elif type(value) is torch.Tensor:
                 yield id(value)
+            elif type(value) in (list, tuple, dict):
+                parts = [*value, *value.values()] if type(value) is dict else value
+                yield tuple(part for part in parts if type(part) in _PLAIN)
         yield id(holder), *getattr(holder, "_forward_pre_hooks", ()), *getattr(holder, "_forward_hooks", ())
 
 

@@ -27,6 +27,8 @@ from dtensor_lower.torch._rules import USER_RULES, OpRule
 from dtensor_lower.torch._trace import Argument, Trace
 
 aten = torch.ops.aten
+_Dims = list[str] | None
+"""The axes of each dimension in Shardy's spelling, where `?` leaves one open. None leaves all to the plan."""
 
 
 class Boundary(NamedTuple):
@@ -68,19 +70,11 @@ def export(traced: Trace, arguments: Sequence[Argument], boundary: Boundary) -> 
     for index in stacks:
         gradients[index] = writer.stacked_like(gradients[index], given[index])
     returned = [writer.values[value] for value in (*traced.outputs, *traced.updates.values(), *gradients.values())]
+    body = writer.b.body(entry, returned)
 
-    # An open dimension, `?`, is left to the plan.
-    of_arguments = [
-        None if spec is None and index not in stacks else _dims(spec, len(argument.shape), index in stacks)
-        for index, (argument, spec) in enumerate(zip(arguments, boundary.specs))
-    ]
-    of_outputs = [_dims(whole_spec(x.rank), x.rank) if boundary.whole_outputs else None for x in traced.outputs]
-    of_entry = of_arguments + [_dims(whole_spec(x.rank), x.rank) for x in (*traced.constants, traced.seed)]
     reused = {index: at for at, index in enumerate([*traced.updates, *gradients], len(traced.outputs))}
-    reused |= dict(enumerate(traced.cotangents, len(of_entry)))
-    of_entry += [of_outputs[index] for index in traced.cotangents]
-    of_results = of_outputs + [of_arguments[index] for index in (*traced.updates, *gradients)]
-
+    reused |= dict(enumerate(traced.cotangents, len(entry) - len(traced.cotangents)))
+    of_entry, of_results = _annotations(traced, boundary, stacks)
     names = [argument.name for argument in arguments] + ["constant"] * len(traced.constants) + ["seed"]
     names += [f"the gradient of output {index}" for index in traced.cotangents]
     signature = ",\n".join(
@@ -89,10 +83,23 @@ def export(traced: Trace, arguments: Sequence[Argument], boundary: Boundary) -> 
     )
     results = ",\n".join(f"{x.type} {_attributes(dims)}" for x, dims in zip(returned, of_results))
     mesh = ", ".join(f"{quote(name)}={size}" for name, size in boundary.mesh.items())
-    body = writer.b.body(entry, returned)
     text = f"sdy.mesh @mesh = <[{mesh}]>\nfunc.func @main({signature}) -> ({results}) {{\n{body}\n}}\n"
-    digest = hashlib.sha256(repr((body, [x.type for x in entry], reused, of_outputs)).encode()).hexdigest()
+    digest = hashlib.sha256(repr((body, [x.type for x in entry], reused, boundary.whole_outputs)).encode()).hexdigest()
     return Exported(text, digest, writer.kernels.listed, stacks, reused)
+
+
+def _annotations(traced: Trace, boundary: Boundary, stacks: Mapping[int, int]) -> tuple[list[_Dims], list[_Dims]]:
+    """Of the arguments of `@main`, and of its results."""
+    of_arguments = [
+        None if spec is None and index not in stacks else _dims(spec, x.rank, index in stacks)
+        for index, (x, spec) in enumerate(zip(traced.arguments, boundary.specs))
+    ]
+    of_constants = [_dims(whole_spec(x.rank), x.rank) for x in (*traced.constants, traced.seed)]
+    of_outputs = [_dims(whole_spec(x.rank), x.rank) if boundary.whole_outputs else None for x in traced.outputs]
+    return (
+        [*of_arguments, *of_constants, *(of_outputs[index] for index in traced.cotangents)],
+        [*of_outputs, *(of_arguments[index] for index in (*traced.updates, *traced.gradients))],
+    )
 
 
 def _dims(spec: Spec | None, rank: int, is_stacked: bool = False) -> list[str]:
@@ -100,7 +107,7 @@ def _dims(spec: Spec | None, rank: int, is_stacked: bool = False) -> list[str]:
     return ["", *dims] if is_stacked else dims
 
 
-def _attributes(dims: list[str] | None, reused_by: int | None = None) -> str:
+def _attributes(dims: _Dims, reused_by: int | None = None) -> str:
     fields = [] if dims is None else [f"sdy.sharding = #sdy.sharding<@mesh, [{', '.join(f'{{{d}}}' for d in dims)}]>"]
     fields += [] if reused_by is None else [f"tf.aliasing_output = {reused_by} : i32"]
     return f"{{{', '.join(fields)}}}"
@@ -135,14 +142,9 @@ class _CallWriter:
     def _custom_call(self, call: Call, operands: Sequence[HloValue], rule: OpRule | None = None) -> list[HloValue]:
         results = [HloValue(value.shape, value.dtype) for value in call.results]
         attributes = functools.partial(self.kernels.attributes, call, rule=rule)
-        # A user's rule lists all results, whether they are used or not.
-        self.b.add(
-            "custom_call",
-            operands,
-            attributes(range(len(results))) if call.name in USER_RULES else attributes,
-            *results,
-        )
-        return results
+        if call.name in USER_RULES:  # Such a rule lists all results, whether they are used or not.
+            return self.b.add("custom_call", operands, attributes(range(len(results))), *results).results
+        return self.b.add("custom_call", operands, attributes, *results).results
 
     def _made(self, op: torch._ops.OpOverload, given: dict, result: Value, rule: OpRule | None = None) -> HloValue:
         """A call that is not in the trace."""

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,13 +14,13 @@ from torch.distributed.tensor import DTensor
 
 from dtensor_dialect.errors import Error
 from dtensor_lower.torch._executable import Executable
-from dtensor_lower.torch._placements import placements_of, shard_shape
+from dtensor_lower.torch._placements import Spec, placements_of, shard_shape
 from dtensor_lower.torch._planner import Planner, Program, TracedStep
 from dtensor_lower.torch._ranks import Ranks
 from dtensor_lower.torch._signature import Signature, local_of, signature_of
 from dtensor_lower.torch._trace import Argument
 
-_KEPT_SIGNATURES = 64
+_KEPT_STEPS = 64
 
 
 class _Ready(NamedTuple):
@@ -31,9 +32,9 @@ class _Ready(NamedTuple):
 class ShardedForward:
     """Runs the program for each call's signature. The first call with a signature traces the model, and may plan."""
 
-    def __init__(self, model: torch.nn.Module, planner: Planner, ranks: Ranks) -> None:
-        self.unsharded, self.ranks = model.forward, ranks
-        functools.update_wrapper(self, model.forward, updated=())  # Libraries inspect its signature.
+    def __init__(self, model: torch.nn.Module, unsharded: Callable[..., Any], planner: Planner, ranks: Ranks) -> None:
+        self.unsharded, self.ranks = unsharded, ranks
+        functools.update_wrapper(self, unsharded, updated=())  # Libraries inspect its signature.
         self._model, self._planner = model, planner
         self._ready: dict[Signature, _Ready] = {}
         self._agreed: dict[str, tuple[Program, Executable]] = {}
@@ -44,34 +45,39 @@ class ShardedForward:
         results = executable.run(shards)
         return finish(results)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> ShardedForward:
+        """A copy of the model shares the plans and the process groups."""
+        return ShardedForward(*copy.deepcopy((self._model, self.unsharded), memo), self._planner, self.ranks)
+
     def is_random(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
         return self._lookup(args, kwargs)[0].step.is_random
 
     def _lookup(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[_Ready, list[torch.Tensor]]:
         signature, tensors = signature_of(self._model, args, kwargs, self._planner.mesh, self.ranks.device)
         if (ready := self._ready.get(signature)) is None:
-            if len(self._ready) >= _KEPT_SIGNATURES:
-                del self._ready[next(iter(self._ready))]
-            ready = self._ready[signature] = self._made(signature, tensors)
+            _remember(self._ready, signature, ready := self._made(signature, tensors))
         return ready, tensors
 
     @torch.compiler.disable
     def _prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Executable, list[torch.Tensor], Any]:
         ready, tensors = self._lookup(args, kwargs)
-        mesh, shards = self._planner.mesh, []
-        for index, (argument, x) in enumerate(zip(ready.step.signature.arguments, tensors)):
-            self._check(argument, x)
-            shard = local_of(x, mesh).to(self.ranks.device)
-            padded = shard_shape(argument.shape, ready.program.argument_specs[index], mesh)
-            if shard.shape != padded:
-                widths = [width for have, want in zip(shard.shape[::-1], padded[::-1]) for width in (0, want - have)]
-                shard = torch.constant_pad_nd(shard, widths)
-            shards.append(shard.clone() if index in ready.step.traced.updates else shard)
+        shards = list(map(self._shard, ready.step.signature.arguments, ready.program.argument_specs, tensors))
+        for index in ready.step.traced.updates:  # The backward pass may need the old value.
+            shards[index] = shards[index].clone()
         seed = torch.zeros((), dtype=torch.int64, device="cpu")
         if ready.step.is_random:
             seed = self.ranks.of_first(seed.random_()).cpu()
         shards += [*ready.step.traced.constants.values(), seed]
         return ready.executable, shards, functools.partial(self._finish, ready, tensors)
+
+    def _shard(self, argument: Argument, spec: Spec, x: torch.Tensor) -> torch.Tensor:
+        self._check(argument, x)
+        shard = local_of(x, self._planner.mesh).to(self.ranks.device)
+        if shard.shape != (padded := shard_shape(argument.shape, spec, self._planner.mesh)):
+            widths = [width for have, want in zip(shard.shape[::-1], padded[::-1]) for width in (0, want - have)]
+            return torch.constant_pad_nd(shard, widths)
+        # `torch.compile` gives up on a tensor that is passed twice, as labels often are.
+        return shard.view_as(shard) if argument.role == "input" else shard
 
     @torch.compiler.disable
     def _finish(self, ready: _Ready, tensors: Sequence[torch.Tensor], results: Sequence[torch.Tensor]) -> Any:
@@ -112,19 +118,31 @@ class ShardedForward:
         with contextlib.suppress(Exception):  # It is raised again below, where all ranks learn of it.
             if known := self._agreed.get(traced().digest):
                 return _Ready(traced(), *known)
-        ranks, pairs = self.ranks, zip(signature.arguments, tensors)
-        whole = {argument.name: x for argument, x in pairs if argument.role == "input" and type(x) is torch.Tensor}
-        _check_agreement(ranks.on_all(lambda: (traced().digest, {name: _checksum(x) for name, x in whole.items()})))
-        step = traced()
+
+        def summary() -> tuple[str, dict[str, float]]:
+            pairs = zip(signature.arguments, tensors)
+            whole = {argument.name: x for argument, x in pairs if argument.role == "input" and type(x) is torch.Tensor}
+            for index, x in enumerate(traced().traced.constants.values()):
+                whole[f"constant {index} of the model, of shape {list(x.shape)},"] = x
+            return traced().digest, {name: _checksum(x) for name, x in whole.items()}
+
+        _check_agreement(self.ranks.on_all(summary))
+        step, ranks = traced(), self.ranks
         program = ranks.on_first(lambda: self._planner.program(step))
         with torch.inference_mode(False):
             executable = Executable(self._planner, step, program, ranks.position, ranks.device, ranks.group)
-        self._agreed[step.digest] = program, executable
+        _remember(self._agreed, step.digest, (program, executable))
         return _Ready(step, program, executable)
 
 
+def _remember(cache: dict[Any, Any], key: Any, value: Any) -> None:
+    cache[key] = value
+    if len(cache) > _KEPT_STEPS:
+        del cache[next(iter(cache))]
+
+
 def _check_agreement(summaries: Sequence[tuple[str, dict[str, float]]]) -> None:
-    """Each rank gives the digest of its step, and the checksums of its whole inputs."""
+    """Each rank gives the digest of its step, and the checksums of the tensors that it takes to be whole."""
     first_digest, first_checksums = summaries[0]
     for position, (digest, checksums) in enumerate(summaries):
         if digest != first_digest:
@@ -132,7 +150,7 @@ def _check_agreement(summaries: Sequence[tuple[str, dict[str, float]]]) -> None:
             raise Error(f"the rank at position {position} of the mesh computes another step than the first: {causes}")
         for name, checksum in checksums.items():
             if not math.isclose(checksum, first_checksums.get(name, checksum), rel_tol=1e-6):
-                advice = "give every rank the whole batch, or give each its part through DTensor.from_local"
+                advice = "a plain tensor must be the same on all; pass each rank's own part through DTensor.from_local"
                 raise Error(f"{name} differs between the ranks; {advice}")
 
 

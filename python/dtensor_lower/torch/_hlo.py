@@ -81,6 +81,14 @@ class HloBuilder:
     def _like(self, name: str, operands: Sequence[HloValue], shape: Iterable[int], attributes: str = "") -> HloValue:
         return self.add(name, operands, attributes, HloValue(tuple(shape), operands[0].dtype)).results[0]
 
+    def _zero(self, dtype: torch.dtype) -> HloValue:
+        zero = HloValue((), dtype)
+        if dtype.is_complex:  # The bindings cannot read a complex constant.
+            self.add("complex", [self._zero(dtype.to_real())] * 2, "", zero)
+        else:
+            self.add("constant", [], f"value = dense<{0.0 if dtype.is_floating_point else 0}> : {zero.type}", zero)
+        return zero
+
     def iota(self, size: int) -> HloValue:
         return self.add("iota", [], "iota_dimension = 0 : i64", HloValue((size,), torch.int64)).results[0]
 
@@ -116,9 +124,7 @@ class HloBuilder:
         """The inverse of `slice`, with zeros in between. `taken` is not empty."""
         if len(taken) == size:
             return x
-        zero = HloValue((), x.dtype)
-        literal = "(0.0, 0.0)" if x.dtype.is_complex else "0.0" if x.dtype.is_floating_point else "0"
-        self.add("constant", [], f"value = dense<{literal}> : {zero.type}", zero)
+        zero = self._zero(x.dtype)
         widths = {
             "edge_padding_low": taken[0],
             "edge_padding_high": size - 1 - taken[-1],

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import warnings
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -69,7 +69,7 @@ class Kernels:
         text = _rule_text(labels, tensors, count, sizes, rule.summed, even)
         fields = [f"call_target_name = {quote(self._target(call, rule))}", f"kernel = {number}", f'rule = "{text}"']
         fields.append(f"linear = {list(rule.linear)}")
-        if rule.flops:
+        if rule.flops is not None:
             places = {
                 label: [t, d, x.shape[d]]
                 for t, x in enumerate(tensors)
@@ -107,11 +107,11 @@ class Kernels:
         return {label for x, own in pairs if not x.dtype.is_floating_point and x.dtype != torch.bool for label in own}
 
     def _target(self, call: Call, rule: OpRule) -> str:
-        target = f"{call.op.namespace}.{call.op._opname}" + (".heavy" if rule.flops else "")
+        target = f"{call.op.namespace}.{call.op._opname}"
         if target not in self._registered:
             self._registered.add(target)
             dtensor_lower.register_rule(
-                target, _stated("rule"), linear=_stated("linear"), flops=_flops if rule.flops else None
+                target, _stated("rule"), linear=_stated("linear"), flops=None if rule.flops is None else _flops
             )
         return target
 
@@ -140,7 +140,7 @@ def _rule_text(
     tensors: Sequence[Value],
     operands: int,
     sizes: Mapping[Hashable, int],
-    summed: Any,
+    summed: Collection[Hashable],
     even: set[Hashable],
 ) -> str:
     """In the notation of `register_rule`, where a dimension of several factors is only ever split evenly."""

@@ -124,8 +124,6 @@ def _dtype_of(value: ir.Value) -> torch.dtype:
 
 
 def _constant(op: ir.Operation, dtype: torch.dtype) -> torch.Tensor:
-    """A splat, or a table of integers. The only complex one is the zero that pads."""
-    if dtype.is_complex:
-        return torch.zeros((), dtype=dtype, device="cpu")
+    """A splat, or a table of integers."""
     value = op.attributes["value"]
     return torch.tensor(value.get_splat_value().value if value.is_splat else list(value), dtype=dtype, device="cpu")

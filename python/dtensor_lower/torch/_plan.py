@@ -159,7 +159,7 @@ class ModelPlan:
         if len(set(ranks.on_all(lambda: tuple(x.is_meta for x in (*model.parameters(), *model.buffers()))))) > 1:
             raise Error("the model is on the meta device on some ranks only; build it there on all, and load it later")
         distribute(model, self.placements, ranks, init)
-        model.forward = ShardedForward(model, self._planner, ranks)
+        model.forward = ShardedForward(model, model.forward, self._planner, ranks)
         return model
 
     def verify(

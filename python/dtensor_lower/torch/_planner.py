@@ -17,8 +17,10 @@ from dtensor_lower.torch._export import Boundary, Exported, export
 from dtensor_lower.torch._placements import MeshAxes, Spec, shard_shape
 from dtensor_lower.torch._signature import Signature
 from dtensor_lower.torch._trace import Trace, trace
+from dtensor_passes.options import ByteSize
+from dtensor_passes.spmd.spmd_partition import SpmdPartition
 
-_NO_LOOPS = 1 << 62  # as the threshold of windowed einsums, since an FX graph has no loops
+_NO_LOOPS = ByteSize(1 << 62)  # as the threshold of windowed einsums, since an FX graph has no loops
 
 
 class Program(NamedTuple):
@@ -83,8 +85,9 @@ class Planner:
             module, mesh=dict(self.mesh), memory_budget=self.memory_budget, topology=self.topology
         )
         annotated = _text_of(plan.module)
-        passes = f"spmd-partition{{windowed-threshold={_NO_LOOPS}}},optimize-collectives{{combine-bytes=0}}"
-        dtensor_lower.PassManager.parse(f"builtin.module({passes})").run(plan.module)
+        partition = SpmdPartition(topology=self.topology, windowed_threshold=_NO_LOOPS)
+        # The collectives are put in buckets later, when it is known which pass each belongs to.
+        dtensor_lower.PassManager().add(partition).add("optimize-collectives{combine-bytes=0}").run(plan.module)
         entry, results = ([spec or () for spec in side] for side in (plan.in_shardings, plan.out_shardings))
         if split := [index for index, result in exported.reused.items() if entry[index] != results[result]]:
             raise Error(f"the plan splits argument {split[0]} of the step in one way, and its gradient in another")

@@ -25,7 +25,7 @@ class OpRule(NamedTuple):
     labels: Sequence[Labels]
     summed: Collection[Hashable] = ()
     linear: Sequence[int] = ()
-    flops: int = 0
+    flops: int | None = None
 
 
 Builder = Callable[[Call], OpRule]
@@ -198,7 +198,13 @@ def _embedding(call: Call) -> OpRule:
 @_rule_for("embedding_dense_backward")
 def _embedding_backward(call: Call) -> OpRule:
     batch = range(call.get("indices").rank)
-    return OpRule([[*batch, "width"], batch, [None, "width"]], [] if call.get("scale_grad_by_freq") else batch)
+    summed = [] if call.get("scale_grad_by_freq") else batch
+    return OpRule([[*batch, "width"], batch, [None, "width"]], summed, linear=(0,))
+
+
+def _into_table(call: Call, labels: Sequence[Labels], batch: Collection[Hashable]) -> OpRule:
+    """Of an op that adds its last operand to rows of its first. Ranks can each add their own only to zeros."""
+    return OpRule(labels, batch, linear=(len(call.operands) - 1,)) if _is_zero(call.operands[0]) else OpRule(labels)
 
 
 @_rule_for("index_select index_add")
@@ -210,7 +216,7 @@ def _rows(call: Call) -> OpRule:
     picked: Labels = ["row" if label is None else label for label in whole]
     if call.name == "index_select":
         return OpRule([whole, ["row"], picked])
-    return OpRule([whole, ["row"], picked, whole], ["row"] if _is_zero(table) else [])
+    return _into_table(call, [whole, ["row"], picked, whole], ["row"])
 
 
 @_rule_for("index _unsafe_index index_put _unsafe_index_put")
@@ -228,7 +234,8 @@ def _advanced_index(call: Call) -> OpRule:
     if (values := call.get("values")) is None:
         return OpRule([*labels, picked])
     of_values = [*[None] * values.rank, *picked][len(picked) :]
-    return OpRule([*labels, of_values, whole], batch if call.get("accumulate") and _is_zero(table) else [])
+    labels += [of_values, whole]
+    return _into_table(call, labels, batch) if call.get("accumulate") else OpRule(labels)
 
 
 @_rule_for("convolution convolution_backward")

@@ -26,7 +26,7 @@ def signature_of(
     model: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], mesh: MeshAxes, device: torch.device
 ) -> tuple[Signature, list[torch.Tensor]]:
     """Also gives the arguments' tensors. A plain one counts as replicated, and any one as being on `device`."""
-    inputs, structure = flatten((tuple(args), dict(sorted(kwargs.items()))), "the inputs")
+    inputs, structure = flatten((tuple(args), dict(kwargs)), "the inputs")
     named = [("parameter", name, x) for name, x in model.named_parameters()]
     named += [("buffer", name, x) for name, x in model.named_buffers()]
     named += [("input", f"input {index}", x) for index, x in enumerate(inputs)]

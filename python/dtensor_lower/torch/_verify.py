@@ -77,11 +77,9 @@ def _whole(x: torch.Tensor) -> torch.Tensor:
 
 
 def _unsharded(model: torch.nn.Module) -> torch.nn.Module:
-    replacements: dict[int, Any] = {id(model.forward): None}
-    for x in model.parameters():
-        replacements[id(x)] = torch.nn.Parameter(_whole(x.detach()), x.requires_grad)
-    reference = copy.deepcopy(model, replacements)
-    reference.forward = copy.deepcopy(model.forward.unsharded, replacements)
+    wholes = {id(x): torch.nn.Parameter(_whole(x.detach()), x.requires_grad) for x in model.parameters()}
+    reference = copy.deepcopy(model, wholes)
+    reference.forward = reference.forward.unsharded
     return reference
 
 
