@@ -15,7 +15,7 @@ from torch.utils.flop_counter import flop_registry
 
 from dtensor_lower.torch._executable import Executable
 from dtensor_lower.torch._placements import pinned_specs, shard_shape
-from dtensor_lower.torch._planner import Planner
+from dtensor_lower.torch._planner import StepPlanner
 from dtensor_lower.torch._ranks import Group
 from dtensor_lower.torch._signature import signature_of
 from dtensor_lower.torch._structure import flatten
@@ -118,7 +118,7 @@ def run_alone(model, args=(), kwargs=None):
 
 def run_sharded(model, args=(), kwargs=None, *, mesh, placements=None, input_specs=(), budget=None, seed=0):
     """`input_specs` are those of the first inputs, as if they were DTensors."""
-    planner, count = Planner(tuple(mesh.items()), budget, 2, None, False), math.prod(mesh.values())
+    planner, count = StepPlanner(tuple(mesh.items()), budget, 2, None, False), math.prod(mesh.values())
     signature, tensors = signature_of(model, args, kwargs or {}, planner.mesh, CPU)
     pinned = pinned_specs(model, placements or {}, planner.mesh) | {f"input {i}": s for i, s in enumerate(input_specs)}
     pairs = zip(signature.arguments, signature.specs)

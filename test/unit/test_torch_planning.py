@@ -16,7 +16,7 @@ from dtensor_lower import Error  # noqa: E402
 from dtensor_lower.torch import auto_shard, register_rule  # noqa: E402
 from dtensor_lower.torch._executable import Executable  # noqa: E402
 from dtensor_lower.torch._placements import placements_of, spec_of  # noqa: E402
-from dtensor_lower.torch._planner import Planner  # noqa: E402
+from dtensor_lower.torch._planner import StepPlanner  # noqa: E402
 from dtensor_lower.torch._signature import signature_of  # noqa: E402
 from dtensor_lower.torch._structure import flatten  # noqa: E402
 
@@ -141,7 +141,7 @@ def cudnn(q, k, v):
 @pytest.mark.parametrize("device", [torch.device("cuda", 0), torch.device("meta")], ids=str)
 def test_cudas_attention_is_split_by_batch_and_heads(kernels, device):
     """Traced on fake tensors. A build without CUDA can run the graph only on the meta device."""
-    model, planner = nn.Module(), Planner((("x", 2), ("y", 2)), None, 2, None, False)
+    model, planner = nn.Module(), StepPlanner((("x", 2), ("y", 2)), None, 2, None, False)
     inputs, split = [torch.empty(2, 4, 16, 8, dtype=torch.bfloat16)] * 3, (("x",), ("y",), (), ())
     signature, _ = signature_of(model, inputs, {}, planner.mesh, torch.device("cpu"))
     arguments = tuple(argument._replace(device=device) for argument in signature.arguments)
@@ -161,7 +161,7 @@ def test_a_fused_kernel_never_draws_its_own_mask():
             return aten._scaled_dot_product_flash_attention(q, q, q, 0.5)[0]
         return nn.functional.scaled_dot_product_attention(q, q, q, dropout_p=0.5)
 
-    planner = Planner((("x", 2),), None, 2, None, False)
+    planner = StepPlanner((("x", 2),), None, 2, None, False)
     signature, _ = signature_of(model := nn.Module(), [torch.empty(2, 4, 16, 8)], {}, planner.mesh, torch.device("cpu"))
     step = planner.trace(model, attend, signature)
     assert step.is_random and "attention" not in step.exported.text.replace(__file__, "")

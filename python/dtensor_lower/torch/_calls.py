@@ -21,7 +21,7 @@ class SourceLine(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class Value:
+class AtenValue:
     """A whole tensor, as it was when `call` made it. An argument or a constant has no call."""
 
     shape: tuple[int, ...]
@@ -29,11 +29,13 @@ class Value:
     device: torch.device
     strides: tuple[int, ...]
     is_contiguous: bool
-    call: Call | None = None
+    call: AtenCall | None = None
 
     @staticmethod
-    def of(tensor: torch.Tensor, call: Call | None = None) -> Value:
-        return Value(tuple(tensor.shape), tensor.dtype, tensor.device, tensor.stride(), tensor.is_contiguous(), call)
+    def of(tensor: torch.Tensor, call: AtenCall | None = None) -> AtenValue:
+        return AtenValue(
+            tuple(tensor.shape), tensor.dtype, tensor.device, tensor.stride(), tensor.is_contiguous(), call
+        )
 
     @property
     def rank(self) -> int:
@@ -41,12 +43,12 @@ class Value:
 
 
 @dataclass(eq=False, slots=True)
-class Call:
+class AtenCall:
     """`given` has the arguments by name. `returned` has an entry for all that the op returns, None if not a tensor."""
 
     op: torch._ops.OpOverload
     given: dict[str, Any]
-    returned: list[Value | None]
+    returned: list[AtenValue | None]
     source: SourceLine
     is_backward: bool = False
 
@@ -55,11 +57,11 @@ class Call:
         return name_of(self.op)
 
     @property
-    def operands(self) -> list[Value]:
-        return [part for part in parts_of(self.given) if isinstance(part, Value)]
+    def operands(self) -> list[AtenValue]:
+        return [part for part in parts_of(self.given) if isinstance(part, AtenValue)]
 
     @property
-    def results(self) -> list[Value]:
+    def results(self) -> list[AtenValue]:
         return [value for value in self.returned if value is not None]
 
     def get(self, name: str) -> Any:

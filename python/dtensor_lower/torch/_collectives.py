@@ -17,7 +17,7 @@ _CARRIERS = {torch.bool: torch.uint8, torch.int16: torch.int32}  # for the types
 _c10d = torch.ops._c10d_functional
 
 
-class Exchange(NamedTuple):
+class RankCollective(NamedTuple):
     """One collective of one tensor, as this rank sees it. `member` is its place in the group."""
 
     collective: Collective
@@ -53,7 +53,7 @@ class Exchange(NamedTuple):
         return [size // split.get(dim, 1) for dim, size in enumerate(self.shape)]
 
 
-def start(exchanges: Sequence[Exchange], operands: Sequence[Proxy]) -> Proxy:
+def start(exchanges: Sequence[RankCollective], operands: Sequence[Proxy]) -> Proxy:
     """Gives the buffer that is being received. Where it has a block for each member, each is a row."""
     first, rows = exchanges[0], [_packed(exchange, x) for exchange, x in zip(exchanges, operands)]
     buffer = torch.cat(rows, -1) if rows[1:] else rows[0].contiguous()
@@ -82,7 +82,7 @@ def start(exchanges: Sequence[Exchange], operands: Sequence[Proxy]) -> Proxy:
     return _c10d.all_to_all_single.default(buffer, received, sent, name)
 
 
-def finish(exchanges: Sequence[Exchange], buffer: Proxy) -> list[Proxy]:
+def finish(exchanges: Sequence[RankCollective], buffer: Proxy) -> list[Proxy]:
     """Waits for the buffer that `start` gave, and gives each exchange's result."""
     first, lengths = exchanges[0], [math.prod(exchange.block) for exchange in exchanges]
     buffer = _c10d.wait_tensor.default(buffer)
@@ -96,14 +96,14 @@ def finish(exchanges: Sequence[Exchange], buffer: Proxy) -> list[Proxy]:
     return [_unpacked(exchange, parts[index]) for index, exchange in enumerate(exchanges)]
 
 
-def _packed(exchange: Exchange, x: Proxy) -> Proxy:
+def _packed(exchange: RankCollective, x: Proxy) -> Proxy:
     if not exchange.collective.split:
         return x.reshape(-1)
     ((dim, count),), block = exchange.collective.split, exchange.block
     return x.reshape([*block[:dim], count, *block[dim:]]).movedim(dim, 0).reshape(count, math.prod(block))
 
 
-def _unpacked(exchange: Exchange, part: Proxy) -> Proxy:
+def _unpacked(exchange: RankCollective, part: Proxy) -> Proxy:
     if exchange.collective.concat:
         ((dim, count),) = exchange.collective.concat
         part = part.reshape([count, *exchange.block]).movedim(0, dim)

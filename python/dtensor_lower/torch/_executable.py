@@ -11,7 +11,7 @@ from torch import fx
 
 from dtensor_lower.torch._per_device import RankReader, with_dense_rows
 from dtensor_lower.torch._placements import shard_shape
-from dtensor_lower.torch._planner import Planner, Program, TracedStep
+from dtensor_lower.torch._planner import PlannedStep, StepPlanner, TracedStep
 from dtensor_lower.torch._ranks import Group
 from dtensor_lower.torch._schedule import scheduled
 
@@ -27,9 +27,9 @@ class Executable:
 
     def __init__(
         self,
-        planner: Planner,
+        planner: StepPlanner,
         step: TracedStep,
-        program: Program,
+        program: PlannedStep,
         position: int,
         device: torch.device,
         group_of: Callable[[Sequence[int]], Group],

@@ -18,9 +18,9 @@ from typing import NamedTuple
 import torch
 
 from dtensor_dialect.quoting import quote
-from dtensor_lower.torch._calls import DRAW, Call, Value
+from dtensor_lower.torch._calls import DRAW, AtenCall, AtenValue
 from dtensor_lower.torch._hlo import HloBuilder, HloValue
-from dtensor_lower.torch._kernels import Kernel, Kernels
+from dtensor_lower.torch._kernels import AtenKernel, Kernels
 from dtensor_lower.torch._layout_ops import FILLS, LAYOUT_OPS
 from dtensor_lower.torch._placements import Spec, whole_spec
 from dtensor_lower.torch._rules import USER_RULES, OpRule
@@ -31,7 +31,7 @@ _Dims = list[str] | None
 """The axes of each dimension in Shardy's spelling, where `?` leaves one open. None leaves all to the plan."""
 
 
-class Boundary(NamedTuple):
+class StepBoundary(NamedTuple):
     """What is settled before planning. `specs` has one for each argument, or None to leave it to the plan.
 
     A trained parameter enters as a stack of `stacked` tensors, if that is not 0, and its gradient leaves as one. So the
@@ -49,14 +49,14 @@ class Exported:
     text: str
     digest: str
     """Of all that the text says, but for the arguments' specs."""
-    kernels: list[Kernel]
+    kernels: list[AtenKernel]
     stacks: dict[int, int]
     """The size of each argument's stack, if it has one."""
     reused: dict[int, int]
     """For an argument of `@main`, the result that must be split as it is."""
 
 
-def export(traced: Trace, arguments: Sequence[Argument], boundary: Boundary) -> Exported:
+def export(traced: Trace, arguments: Sequence[Argument], boundary: StepBoundary) -> Exported:
     writer = _CallWriter(math.prod(boundary.mesh.values()))
     trained = [index for index in traced.gradients if arguments[index].role == "parameter"]
     stacks = dict.fromkeys(trained, boundary.stacked) if boundary.stacked else {}
@@ -88,7 +88,7 @@ def export(traced: Trace, arguments: Sequence[Argument], boundary: Boundary) -> 
     return Exported(text, digest, writer.kernels.listed, stacks, reused)
 
 
-def _annotations(traced: Trace, boundary: Boundary, stacks: Mapping[int, int]) -> tuple[list[_Dims], list[_Dims]]:
+def _annotations(traced: Trace, boundary: StepBoundary, stacks: Mapping[int, int]) -> tuple[list[_Dims], list[_Dims]]:
     """Of the arguments of `@main`, and of its results."""
     of_arguments = [
         None if spec is None and index not in stacks else _dims(spec, x.rank, index in stacks)
@@ -116,13 +116,13 @@ def _attributes(dims: _Dims, reused_by: int | None = None) -> str:
 class _CallWriter:
     def __init__(self, devices: int) -> None:
         self.b, self.kernels = HloBuilder(), Kernels(devices)
-        self.values: dict[Value, HloValue] = {}
+        self.values: dict[AtenValue, HloValue] = {}
 
-    def write(self, call: Call) -> None:
+    def write(self, call: AtenCall) -> None:
         self.b.source, self.b.is_backward = call.source, call.is_backward
         self.values.update(zip(call.results, self._results(call), strict=True))
 
-    def _results(self, call: Call) -> list[HloValue]:
+    def _results(self, call: AtenCall) -> list[HloValue]:
         first, operands = call.results[0], [self.values[value] for value in call.operands]
         if call.name in FILLS:
             number = next(n for n in (FILLS[call.name], call.get("fill_value"), call.get("value")) if n is not None)
@@ -139,37 +139,37 @@ class _CallWriter:
             operands[1:] = map(self.b.iota, first.shape)
         return self._custom_call(call, operands)
 
-    def _custom_call(self, call: Call, operands: Sequence[HloValue], rule: OpRule | None = None) -> list[HloValue]:
+    def _custom_call(self, call: AtenCall, operands: Sequence[HloValue], rule: OpRule | None = None) -> list[HloValue]:
         results = [HloValue(value.shape, value.dtype) for value in call.results]
         attributes = functools.partial(self.kernels.attributes, call, rule=rule)
         if call.name in USER_RULES:  # Such a rule lists all results, whether they are used or not.
             return self.b.add("custom_call", operands, attributes(range(len(results))), *results).results
         return self.b.add("custom_call", operands, attributes, *results).results
 
-    def _made(self, op: torch._ops.OpOverload, given: dict, result: Value, rule: OpRule | None = None) -> HloValue:
+    def _made(self, op: torch._ops.OpOverload, given: dict, result: AtenValue, rule: OpRule | None = None) -> HloValue:
         """A call that is not in the trace."""
-        call = Call(op, given, [result], self.b.source)
+        call = AtenCall(op, given, [result], self.b.source)
         return self._custom_call(call, [self.values[value] for value in call.operands], rule)[0]
 
-    def _converted(self, x: Value, like: Value) -> HloValue:
+    def _converted(self, x: AtenValue, like: AtenValue) -> HloValue:
         if x.dtype == like.dtype:
             return self.values[x]
         return self._made(aten._to_copy.default, {"self": x, "dtype": like.dtype}, replace(x, dtype=like.dtype))
 
-    def _filled(self, result: Value, number: Value | float) -> HloValue:
-        if isinstance(number, Value):
+    def _filled(self, result: AtenValue, number: AtenValue | float) -> HloValue:
+        if isinstance(number, AtenValue):
             return self.b.broadcast(self._converted(number, result), result.shape)
         given = {"s": number, "dtype": result.dtype, "device": result.device}
         return self.b.broadcast(self._made(aten.scalar_tensor.default, given, replace(result, shape=())), result.shape)
 
-    def stack_of(self, parameter: Value, size: int) -> Value:
+    def stack_of(self, parameter: AtenValue, size: int) -> AtenValue:
         stack = replace(parameter, shape=(size, *parameter.shape), strides=(), is_contiguous=False)
         self.values[stack], dims = HloValue(stack.shape, stack.dtype), range(parameter.rank)
         given, rule = {"self": stack, "dim": 0, "index": 0}, OpRule([[None, *dims], dims])
         self.values[parameter] = self._made(aten.select.int, given, parameter, rule)
         return stack
 
-    def stacked_like(self, gradient: Value, stack: Value) -> Value:
+    def stacked_like(self, gradient: AtenValue, stack: AtenValue) -> AtenValue:
         result, dims = replace(stack), range(gradient.rank)
         rule = OpRule([dims, [None, *dims], [None, *dims]])
         self.values[result] = self._made(aten.expand_as.default, {"self": gradient, "other": stack}, result, rule)

@@ -15,9 +15,9 @@ from torch.distributed.tensor import DTensor
 from dtensor_dialect.errors import Error
 from dtensor_lower.torch._executable import Executable
 from dtensor_lower.torch._placements import Spec, placements_of, shard_shape
-from dtensor_lower.torch._planner import Planner, Program, TracedStep
+from dtensor_lower.torch._planner import PlannedStep, StepPlanner, TracedStep
 from dtensor_lower.torch._ranks import Ranks
-from dtensor_lower.torch._signature import Signature, local_of, signature_of
+from dtensor_lower.torch._signature import CallSignature, local_of, signature_of
 from dtensor_lower.torch._trace import Argument
 
 _KEPT_STEPS = 64
@@ -25,19 +25,21 @@ _KEPT_STEPS = 64
 
 class _Ready(NamedTuple):
     step: TracedStep
-    program: Program
+    program: PlannedStep
     executable: Executable
 
 
 class ShardedForward:
     """Runs the program for each call's signature. The first call with a signature traces the model, and may plan."""
 
-    def __init__(self, model: torch.nn.Module, unsharded: Callable[..., Any], planner: Planner, ranks: Ranks) -> None:
+    def __init__(
+        self, model: torch.nn.Module, unsharded: Callable[..., Any], planner: StepPlanner, ranks: Ranks
+    ) -> None:
         self.unsharded, self.ranks = unsharded, ranks
         functools.update_wrapper(self, unsharded, updated=())  # Libraries inspect its signature.
         self._model, self._planner = model, planner
-        self._ready: dict[Signature, _Ready] = {}
-        self._agreed: dict[str, tuple[Program, Executable]] = {}
+        self._ready: dict[CallSignature, _Ready] = {}
+        self._agreed: dict[str, tuple[PlannedStep, Executable]] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # `torch.compile` sees only the middle line, which is all of the model's work.
@@ -103,7 +105,7 @@ class ShardedForward:
         if isinstance(x, DTensor) and x.device_mesh != self.ranks.mesh:
             raise Error(f"{argument.name} is on {x.device_mesh}, but the model is on {self.ranks.mesh}")
 
-    def _made(self, signature: Signature, tensors: Sequence[torch.Tensor]) -> _Ready:
+    def _made(self, signature: CallSignature, tensors: Sequence[torch.Tensor]) -> _Ready:
         """Every rank traces, since each needs the model's own objects. The first one plans.
 
         An attribute that does not matter may change on one rank alone, so a step that is known needs no other rank.

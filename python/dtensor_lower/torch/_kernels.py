@@ -13,7 +13,7 @@ import torch
 
 import dtensor_lower
 from dtensor_dialect.quoting import quote
-from dtensor_lower.torch._calls import Call, Value, name_of, replaced
+from dtensor_lower.torch._calls import AtenCall, AtenValue, name_of, replaced
 from dtensor_lower.torch._rules import USER_RULES, OpRule, pointwise, replicated, rule_of
 
 _CHECK_VALUES = ("div", "floor_divide", "remainder", "fmod", "pow")  # pointwise ops that refuse some integers
@@ -27,14 +27,14 @@ class Operand:
     has_dense_rows: bool = False
 
 
-class Kernel(NamedTuple):
+class AtenKernel(NamedTuple):
     """A call without its tensors. `used` are the indices, in what the op returns, of the custom call's results."""
 
     op: torch._ops.OpOverload
     given: dict[str, Any]
     used: tuple[int, ...]
 
-    def resized(self, shapes: Sequence[Sequence[int]]) -> Kernel:
+    def resized(self, shapes: Sequence[Sequence[int]]) -> AtenKernel:
         """For the few ops whose arguments repeat a size. `shapes` are those of the shards, operands first."""
         if name_of(self.op).startswith("native_group_norm"):
             return self._replace(given=self.given | {"N": shapes[0][0]})
@@ -47,11 +47,11 @@ class Kernels:
     """Numbers the kernels of one module. Equal calls get equal attributes, by which repeated layers are recognised."""
 
     def __init__(self, devices: int) -> None:
-        self.listed: list[Kernel] = []
+        self.listed: list[AtenKernel] = []
         self._devices, self._numbers = devices, dict[str, int]()
         self._registered: set[str] = set()
 
-    def attributes(self, call: Call, used: Sequence[int], rule: OpRule | None = None) -> str:
+    def attributes(self, call: AtenCall, used: Sequence[int], rule: OpRule | None = None) -> str:
         """Of the custom call that gives those of `call.results` whose indices are `used`."""
         number = self._number(call, used)
         if call.name in USER_RULES:
@@ -79,19 +79,21 @@ class Kernels:
             fields.append(f"flops = {rule.flops}, extents = {[places[label] for label in sizes]}")
         return ", ".join(fields)
 
-    def _number(self, call: Call, used: Sequence[int]) -> int:
+    def _number(self, call: AtenCall, used: Sequence[int]) -> int:
         takes_any_strides = rule_of(call.op) is pointwise or call.name in ("add", "sub", "sum")
 
-        def operand(x: Value) -> Operand:
+        def operand(x: AtenValue) -> Operand:
             return Operand() if takes_any_strides else Operand(x.is_contiguous, x.strides[-1:] == (1,))
 
-        given = replaced(replaced(call.given, Value, operand), torch.device, lambda device: torch.device(device.type))
-        kernel = Kernel(call.op, given, tuple(call.returned.index(call.results[index]) for index in used))
+        given = replaced(
+            replaced(call.given, AtenValue, operand), torch.device, lambda device: torch.device(device.type)
+        )
+        kernel = AtenKernel(call.op, given, tuple(call.returned.index(call.results[index]) for index in used))
         if (number := self._numbers.setdefault(repr(kernel), len(self.listed))) == len(self.listed):
             self.listed.append(kernel)
         return number
 
-    def _rule(self, call: Call) -> OpRule:
+    def _rule(self, call: AtenCall) -> OpRule:
         if build := rule_of(call.op):
             return build(call)
         if any(math.prod(x.shape) > 1 for x in call.operands):
@@ -99,14 +101,14 @@ class Kernels:
             warnings.warn(f"{call.source}: {call.op} has no sharding rule, {advice}", stacklevel=1)
         return replicated(call)
 
-    def _unpadded(self, call: Call, rule: OpRule) -> set[Hashable]:
+    def _unpadded(self, call: AtenCall, rule: OpRule) -> set[Hashable]:
         """The factors of indices and divisors. Padding may hold anything, and ATen checks such values."""
         if rule_of(call.op) is pointwise and call.name not in _CHECK_VALUES:
             return set()
         pairs = zip(call.operands, rule.labels)
         return {label for x, own in pairs if not x.dtype.is_floating_point and x.dtype != torch.bool for label in own}
 
-    def _target(self, call: Call, rule: OpRule) -> str:
+    def _target(self, call: AtenCall, rule: OpRule) -> str:
         target = f"{call.op.namespace}.{call.op._opname}"
         if target not in self._registered:
             self._registered.add(target)
@@ -126,7 +128,7 @@ def _flops(operands: Sequence[Any], results: Sequence[Any], attributes: Mapping[
     return attributes["flops"] * math.prod(shapes[tensor][dim] / size for tensor, dim, size in attributes["extents"])
 
 
-def _factor_sizes(labels: Sequence[Sequence[Hashable]], tensors: Sequence[Value]) -> dict[Hashable, int]:
+def _factor_sizes(labels: Sequence[Sequence[Hashable]], tensors: Sequence[AtenValue]) -> dict[Hashable, int]:
     sizes: dict[Hashable, int] = {}
     for own, x in zip(labels, tensors, strict=True):
         for label, size in zip(own, x.shape, strict=True):
@@ -137,7 +139,7 @@ def _factor_sizes(labels: Sequence[Sequence[Hashable]], tensors: Sequence[Value]
 
 def _rule_text(
     labels: Sequence[Sequence[Hashable]],
-    tensors: Sequence[Value],
+    tensors: Sequence[AtenValue],
     operands: int,
     sizes: Mapping[Hashable, int],
     summed: Collection[Hashable],

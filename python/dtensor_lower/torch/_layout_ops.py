@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable
 
 from dtensor_dialect.errors import Error
-from dtensor_lower.torch._calls import Call
+from dtensor_lower.torch._calls import AtenCall
 from dtensor_lower.torch._hlo import HloBuilder, HloValue
 
 Lowering = Callable[..., HloValue | list[HloValue]]
@@ -34,7 +34,7 @@ def _lowers(names: str) -> Callable[[Lowering], Lowering]:
     return register
 
 
-def _taken(call: Call, size: int) -> range:
+def _taken(call: AtenCall, size: int) -> range:
     """The indices that a slice or a select takes."""
     if call.name.startswith("select"):
         return range(call.get("index") % size, call.get("index") % size + 1)
@@ -46,12 +46,12 @@ def _with_dim(shape: tuple[int, ...], dim: int, size: int) -> tuple[int, ...]:
 
 
 @_lowers("view _unsafe_view view_copy _reshape_alias squeeze unsqueeze clone detach alias lift_fresh_copy")
-def _reshape(b: HloBuilder, call: Call, x: HloValue) -> HloValue:
+def _reshape(b: HloBuilder, call: AtenCall, x: HloValue) -> HloValue:
     return b.reshape(x, call.results[0].shape)
 
 
 @_lowers("as_strided as_strided_copy as_strided_scatter")
-def _as_strided(b: HloBuilder, call: Call, *operands: HloValue) -> HloValue:
+def _as_strided(b: HloBuilder, call: AtenCall, *operands: HloValue) -> HloValue:
     """Only where the view is a reshape of the whole tensor."""
     base, sizes = call.operands[0], call.get("size")
     steps = enumerate(zip(sizes, call.get("stride")))
@@ -67,7 +67,7 @@ def _as_strided(b: HloBuilder, call: Call, *operands: HloValue) -> HloValue:
 
 
 @_lowers("t transpose permute")
-def _transpose(b: HloBuilder, call: Call, x: HloValue) -> HloValue:
+def _transpose(b: HloBuilder, call: AtenCall, x: HloValue) -> HloValue:
     order = list(range(rank := len(x.shape)))
     if call.name == "permute":
         return b.transpose(x, call.dims(rank, "dims"))
@@ -78,23 +78,23 @@ def _transpose(b: HloBuilder, call: Call, x: HloValue) -> HloValue:
 
 
 @_lowers("expand")
-def _expand(b: HloBuilder, call: Call, x: HloValue) -> HloValue:
+def _expand(b: HloBuilder, call: AtenCall, x: HloValue) -> HloValue:
     return b.broadcast(x, call.results[0].shape)
 
 
 @_lowers("flip")
-def _flip(b: HloBuilder, call: Call, x: HloValue) -> HloValue:
+def _flip(b: HloBuilder, call: AtenCall, x: HloValue) -> HloValue:
     return b.reverse(x, call.dims(len(x.shape), "dims")) if call.get("dims") and x.shape else x
 
 
 @_lowers("slice select")
-def _slice(b: HloBuilder, call: Call, x: HloValue) -> HloValue:
+def _slice(b: HloBuilder, call: AtenCall, x: HloValue) -> HloValue:
     (dim,) = call.dims(len(x.shape))
     return b.reshape(b.slice(x, dim, _taken(call, x.shape[dim])), call.results[0].shape)
 
 
 @_lowers("split split_with_sizes unsafe_split unsafe_split_with_sizes unbind")
-def _split(b: HloBuilder, call: Call, x: HloValue) -> list[HloValue]:
+def _split(b: HloBuilder, call: AtenCall, x: HloValue) -> list[HloValue]:
     (dim,) = call.dims(len(x.shape))
     borders = itertools.accumulate(
         (1 if call.name == "unbind" else part.shape[dim] for part in call.results), initial=0
@@ -104,7 +104,7 @@ def _split(b: HloBuilder, call: Call, x: HloValue) -> list[HloValue]:
 
 
 @_lowers("slice_backward select_backward")
-def _slice_backward(b: HloBuilder, call: Call, x: HloValue) -> HloValue:
+def _slice_backward(b: HloBuilder, call: AtenCall, x: HloValue) -> HloValue:
     shape = call.results[0].shape
     (dim,) = call.dims(len(shape))
     taken = _taken(call, shape[dim])
@@ -112,7 +112,7 @@ def _slice_backward(b: HloBuilder, call: Call, x: HloValue) -> HloValue:
 
 
 @_lowers("slice_scatter select_scatter")
-def _slice_scatter(b: HloBuilder, call: Call, x: HloValue, update: HloValue) -> HloValue:
+def _slice_scatter(b: HloBuilder, call: AtenCall, x: HloValue, update: HloValue) -> HloValue:
     """Of a slice without gaps. `_decompositions` rewrites the others."""
     (dim,) = call.dims(len(x.shape))
     taken, size = _taken(call, x.shape[dim]), x.shape[dim]
@@ -123,10 +123,10 @@ def _slice_scatter(b: HloBuilder, call: Call, x: HloValue, update: HloValue) -> 
 
 
 @_lowers("cat")
-def _cat(b: HloBuilder, call: Call, *parts: HloValue) -> HloValue:
+def _cat(b: HloBuilder, call: AtenCall, *parts: HloValue) -> HloValue:
     return b.concatenate(parts, *call.dims(call.results[0].rank))
 
 
 @_lowers("mm bmm")
-def _matmul(b: HloBuilder, call: Call, x: HloValue, y: HloValue) -> HloValue:
+def _matmul(b: HloBuilder, call: AtenCall, x: HloValue, y: HloValue) -> HloValue:
     return b.matmul(x, y)

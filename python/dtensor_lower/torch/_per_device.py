@@ -13,9 +13,9 @@ from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.errors import op_error
 from dtensor_dialect.reader import KINDS, CollectiveReader
 from dtensor_lower.torch._calls import DRAW, by_position, name_of, replaced
-from dtensor_lower.torch._collectives import Exchange
+from dtensor_lower.torch._collectives import RankCollective
 from dtensor_lower.torch._hlo import ELEMENTS
-from dtensor_lower.torch._kernels import Kernel, Operand
+from dtensor_lower.torch._kernels import AtenKernel, Operand
 from dtensor_lower.torch._local_ops import FIRST_NUMBER, LOCAL_OPS, LocalOp
 from dtensor_lower.torch._ranks import Group
 from dtensor_passes.analysis.traffic import entry_of
@@ -39,7 +39,11 @@ class RankReader:
     """`constants` holds the tensors that the graph's `get_attr` nodes name."""
 
     def __init__(
-        self, kernels: Sequence[Kernel], position: int, device: torch.device, group_of: Callable[[Sequence[int]], Group]
+        self,
+        kernels: Sequence[AtenKernel],
+        position: int,
+        device: torch.device,
+        group_of: Callable[[Sequence[int]], Group],
     ) -> None:
         self.graph, self.constants = fx.Graph(), torch.nn.Module()
         self._kernels, self._position, self._device, self._group_of = kernels, position, device, group_of
@@ -52,7 +56,7 @@ class RankReader:
         module = dtensor_lower.parse(text)
         block = entry_of(module).regions[0].blocks[0]
         arguments = [fx.Proxy(self.graph.placeholder(f"arg{i}"), self._tracer) for i in range(len(block.arguments))]
-        values: dict[ir.Value, Local] = dict(zip(block.arguments, arguments))
+        values: dict[ir.AtenValue, Local] = dict(zip(block.arguments, arguments))
         *ops, last = (view.operation for view in block)
         for op in ops:
             values.update(zip(op.results, self._results(op, [values[x] for x in op.operands]), strict=True))
@@ -76,7 +80,7 @@ class RankReader:
         shapes = [x.type.shape for x in op.operands]
         return [LOCAL_OPS[name](LocalOp(OpAttributes(op, self._attributes), shapes, shape, dtype), *operands)]
 
-    def _kernel(self, kernel: Kernel, operands: list[Local]) -> list[Local]:
+    def _kernel(self, kernel: AtenKernel, operands: list[Local]) -> list[Local]:
         remaining = iter(operands)
         device = torch.device("cpu") if name_of(kernel.op) == DRAW else None  # a draw reads its operands
 
@@ -105,7 +109,7 @@ class RankReader:
             return x.narrow(dim, member * op.result.type.shape[dim], op.result.type.shape[dim])
         group = self._group_of(groups.table[groups.rows[self._position]].tolist())
         result = self._tracer.create_proxy("call_function", exchanged, (self._in_graph(x),), {})
-        result.node.meta["exchange"] = Exchange(
+        result.node.meta["exchange"] = RankCollective(
             collective, group, member, tuple(op.operands[0].type.shape), _dtype_of(op.result)
         )
         return result
@@ -119,7 +123,7 @@ class RankReader:
         return self._stored[key]
 
 
-def _dtype_of(value: ir.Value) -> torch.dtype:
+def _dtype_of(value: ir.AtenValue) -> torch.dtype:
     return _DTYPES[str(value.type.element_type)]
 
 

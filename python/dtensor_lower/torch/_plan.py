@@ -16,7 +16,7 @@ from dtensor_dialect.errors import Error
 from dtensor_lower.torch._forward import ShardedForward
 from dtensor_lower.torch._parameters import distribute
 from dtensor_lower.torch._placements import MeshAxes, pinned_specs, placements_of
-from dtensor_lower.torch._planner import Planner, Program
+from dtensor_lower.torch._planner import PlannedStep, StepPlanner
 from dtensor_lower.torch._ranks import Ranks, axes_of
 from dtensor_lower.torch._signature import signature_of
 from dtensor_lower.torch._trace import Argument
@@ -58,7 +58,7 @@ def auto_shard(
         raise Error(f"memory_budget: {error}") from None
     ranks = Ranks(mesh) if isinstance(mesh, DeviceMesh) else None
     path = None if topology is None else os.fspath(topology)
-    planner = Planner(_axes(mesh), budget, optimizer_states, path, whole_outputs)
+    planner = StepPlanner(_axes(mesh), budget, optimizer_states, path, whole_outputs)
 
     def plan() -> ModelPlan:
         device = (
@@ -105,7 +105,7 @@ class ModelPlan:
     gradients and the optimiser's state. `seconds` is predicted.
     """
 
-    def __init__(self, planner: Planner, program: Program, arguments: Sequence[Argument]) -> None:
+    def __init__(self, planner: StepPlanner, program: PlannedStep, arguments: Sequence[Argument]) -> None:
         self._planner, self._annotated = planner, program.annotated
         self._device_mesh: DeviceMesh | None = None
         pairs = [pair for pair in zip(arguments, program.argument_specs) if pair[0].role == "parameter"]

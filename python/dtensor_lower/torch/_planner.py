@@ -13,9 +13,9 @@ import torch
 import dtensor_lower
 from dtensor_dialect.errors import Error
 from dtensor_lower.torch._calls import DRAW, name_of
-from dtensor_lower.torch._export import Boundary, Exported, export
+from dtensor_lower.torch._export import Exported, StepBoundary, export
 from dtensor_lower.torch._placements import MeshAxes, Spec, shard_shape
-from dtensor_lower.torch._signature import Signature
+from dtensor_lower.torch._signature import CallSignature
 from dtensor_lower.torch._trace import Trace, trace
 from dtensor_passes.options import ByteSize
 from dtensor_passes.spmd.spmd_partition import SpmdPartition
@@ -23,7 +23,7 @@ from dtensor_passes.spmd.spmd_partition import SpmdPartition
 _NO_LOOPS = ByteSize(1 << 62)  # as the threshold of windowed einsums, since an FX graph has no loops
 
 
-class Program(NamedTuple):
+class PlannedStep(NamedTuple):
     """A planned step, which is the same on all ranks. The specs are those of the trace's arguments and outputs."""
 
     annotated: str
@@ -36,7 +36,7 @@ class Program(NamedTuple):
 
 
 class TracedStep(NamedTuple):
-    signature: Signature
+    signature: CallSignature
     traced: Trace
     exported: Exported
     whole_outputs: bool
@@ -52,7 +52,7 @@ class TracedStep(NamedTuple):
 
 
 @dataclass
-class Planner:
+class StepPlanner:
     """What the user has asked of every plan for a model, and the programs that were planned so far."""
 
     mesh: MeshAxes
@@ -60,26 +60,26 @@ class Planner:
     optimizer_states: int
     topology: str | None
     whole_outputs: bool | None
-    programs: dict[tuple[str, Sequence[Spec | None]], Program] = field(default_factory=dict)
+    programs: dict[tuple[str, Sequence[Spec | None]], PlannedStep] = field(default_factory=dict)
 
-    def trace(self, model: torch.nn.Module, forward: Callable[..., Any], signature: Signature) -> TracedStep:
+    def trace(self, model: torch.nn.Module, forward: Callable[..., Any], signature: CallSignature) -> TracedStep:
         traced, whole_outputs = trace(model, forward, signature.arguments, signature.inputs), self.whole_outputs
         if whole_outputs is None:  # Beside a loss the other outputs are seldom read, so gathering them is a waste.
             has_loss = any(not x.shape and x.dtype.is_floating_point for x in traced.outputs)
             whole_outputs = not has_loss and not signature.has_dtensor_inputs
         # The module counts a parameter until its last use and its gradient from then on. Both are really there.
         stacked = 0 if self.memory_budget is None else 1 + self.optimizer_states
-        boundary = Boundary(dict(self.mesh), signature.specs, whole_outputs, stacked)
+        boundary = StepBoundary(dict(self.mesh), signature.specs, whole_outputs, stacked)
         return TracedStep(signature, traced, export(traced, signature.arguments, boundary), whole_outputs)
 
-    def program(self, step: TracedStep) -> Program:
+    def program(self, step: TracedStep) -> PlannedStep:
         known = self.programs.get((step.exported.digest, step.signature.specs))
         if known is None:
             known = self._planned(step)
             self.programs[step.exported.digest, known.argument_specs] = known
         return known
 
-    def _planned(self, step: TracedStep) -> Program:
+    def _planned(self, step: TracedStep) -> PlannedStep:
         (signature, traced, exported, _), module = step, dtensor_lower.parse(step.exported.text, "<model>")
         plan = dtensor_lower.auto_shard(
             module, mesh=dict(self.mesh), memory_budget=self.memory_budget, topology=self.topology
@@ -98,7 +98,7 @@ class Planner:
                 shard = math.prod(shard_shape(argument.shape, specs[index], self.mesh)) * argument.dtype.itemsize
                 peak += (1 + self.optimizer_states) * shard
         outputs = tuple(results[: len(traced.outputs)])
-        return Program(annotated, _text_of(plan.module), specs, outputs, plan.bytes_per_device, peak, plan.seconds)
+        return PlannedStep(annotated, _text_of(plan.module), specs, outputs, plan.bytes_per_device, peak, plan.seconds)
 
 
 def _text_of(module: Any) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from dtensor_lower.torch._calls import DRAW, Value, name_of
+from dtensor_lower.torch._calls import DRAW, AtenValue, name_of
 
 _FACTORIES = ("rand", "randn", "randint", "randperm")
 
@@ -35,7 +35,7 @@ def _(seed: Any, positions: list[Any], number: int, normal: bool, device: torch.
     return torch.empty([len(indices) for indices in positions], dtype=torch.float32, device=device)
 
 
-def is_never_true(condition: Value) -> bool:
+def is_never_true(condition: AtenValue) -> bool:
     """Whether it is `torch.rand([]) < 0`, by which many models decide to skip a layer even if they are to skip none."""
     call = condition.call
     if call is None or call.op is not torch.ops.aten.lt.Scalar or call.get("other") > 0:

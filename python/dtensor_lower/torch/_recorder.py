@@ -17,7 +17,16 @@ from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicO
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dtensor_dialect.errors import Error
-from dtensor_lower.torch._calls import Call, SourceLine, Value, by_name, by_position, name_of, parts_of, replaced
+from dtensor_lower.torch._calls import (
+    AtenCall,
+    AtenValue,
+    SourceLine,
+    by_name,
+    by_position,
+    name_of,
+    parts_of,
+    replaced,
+)
 from dtensor_lower.torch._decompositions import decomposition_of
 from dtensor_lower.torch._random import Draws, is_never_true
 
@@ -32,8 +41,8 @@ class Recorder(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.calls: list[Call] = []
-        self.constants: dict[Value, torch.Tensor] = {}
+        self.calls: list[AtenCall] = []
+        self.constants: dict[AtenValue, torch.Tensor] = {}
         """The real tensors that the code used, beside its arguments."""
         self.is_functional, self.is_backward, self._is_paused = True, False, False
         self.seed = self.argument((), torch.int64, torch.device("cpu"))
@@ -47,20 +56,20 @@ class Recorder(TorchDispatchMode):
     def argument(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         with self._paused():
             tensor = torch.empty(shape, dtype=dtype, device=device)
-        tensor.recorded_as = Value.of(tensor)
+        tensor.recorded_as = AtenValue.of(tensor)
         return tensor
 
-    def value_of(self, tensor: torch.Tensor) -> Value:
+    def value_of(self, tensor: torch.Tensor) -> AtenValue:
         return self._faked(tensor).recorded_as
 
     def was_written(self, tensor: torch.Tensor) -> bool:
         return tensor.untyped_storage() in self._written
 
-    def replay(self, calls: Sequence[Call], tensors: dict[Value, torch.Tensor]) -> None:
+    def replay(self, calls: Sequence[AtenCall], tensors: dict[AtenValue, torch.Tensor]) -> None:
         """Makes the calls again. `tensors` has those of the arguments, and gets those of all other values."""
         for call in calls:
             self._source, self.is_backward = call.source, call.is_backward
-            args, kwargs = by_position(call.op, replaced(call.given, Value, tensors.__getitem__))
+            args, kwargs = by_position(call.op, replaced(call.given, AtenValue, tensors.__getitem__))
             pairs = zip(call.returned, _listed(call.op(*args, **kwargs)))
             tensors.update((value, tensor) for value, tensor in pairs if value is not None)
 
@@ -110,9 +119,9 @@ class Recorder(TorchDispatchMode):
             self._decomposing.pop()
 
     def _record(self, op: torch._ops.OpOverload, given: dict[str, Any], result: Any) -> Any:
-        call = Call(op, replaced(given, torch.Tensor, self.value_of), [], self._locate(), self.is_backward)
+        call = AtenCall(op, replaced(given, torch.Tensor, self.value_of), [], self._locate(), self.is_backward)
         for part in _listed(result):
-            call.returned.append(Value.of(part, call) if isinstance(part, torch.Tensor) else None)
+            call.returned.append(AtenValue.of(part, call) if isinstance(part, torch.Tensor) else None)
             if isinstance(part, torch.Tensor):
                 part.recorded_as = call.returned[-1]
         if call.results or op._schema.is_mutable:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 import dtensor_lower
-from dtensor_lower.torch._calls import DRAW, Call, Value, name_of
+from dtensor_lower.torch._calls import DRAW, AtenCall, AtenValue, name_of
 
 Labels = Sequence[Hashable]
 """For each dimension of a tensor, the name of its factor, or None if it is never split."""
@@ -28,7 +28,7 @@ class OpRule(NamedTuple):
     flops: int | None = None
 
 
-Builder = Callable[[Call], OpRule]
+Builder = Callable[[AtenCall], OpRule]
 USER_RULES: set[str] = set()
 _RULES: dict[str, Builder] = {}
 
@@ -71,7 +71,7 @@ def _rule_for(names: str) -> Callable[[Builder], Builder]:
     return register
 
 
-def _tensors(call: Call) -> list[Value]:
+def _tensors(call: AtenCall) -> list[AtenValue]:
     return call.operands + call.results
 
 
@@ -80,7 +80,7 @@ def _from_the_end(rank: int) -> list[int]:
     return list(range(-rank, 0))
 
 
-def _batched(call: Call, whole: Collection[int]) -> OpRule:
+def _batched(call: AtenCall, whole: Collection[int]) -> OpRule:
     """Tensors of the first one's rank share its dimensions, except `whole` and those in which any of them differs."""
     shape = call.operands[0].shape
     alike = [x.shape for x in _tensors(call) if x.rank == len(shape)]
@@ -88,7 +88,7 @@ def _batched(call: Call, whole: Collection[int]) -> OpRule:
     return OpRule([labels if x.rank == len(shape) else [None] * x.rank for x in _tensors(call)])
 
 
-def _is_zero(value: Value) -> bool:
+def _is_zero(value: AtenValue) -> bool:
     while value.call and value.call.name in ("clone", "detach", "alias"):
         value = value.call.operands[0]
     return value.call is not None and value.call.name in ("zeros", "zeros_like", "new_zeros", "zero")
@@ -97,35 +97,35 @@ def _is_zero(value: Value) -> bool:
 @_rule_for("""_to_copy masked_fill where floor_divide rsub polar complex hardswish hardswish_backward hardtanh_backward
     hardsigmoid_backward leaky_relu_backward elu_backward softplus_backward mish_backward
     prims.convert_element_type scalar_tensor""")
-def pointwise(call: Call) -> OpRule:
+def pointwise(call: AtenCall) -> OpRule:
     return OpRule([_from_the_end(x.rank) for x in _tensors(call)])
 
 
 @_rule_for("add sub")
-def _add(call: Call) -> OpRule:
+def _add(call: AtenCall) -> OpRule:
     is_sum = call.name == "add" and len(call.operands) == 2 and call.get("alpha") == 1
     return pointwise(call)._replace(linear=(0, 1) if is_sum and len({x.dtype for x in _tensors(call)}) == 1 else ())
 
 
 @_rule_for("arange linspace logspace eye tril_indices triu_indices histc")
-def replicated(call: Call) -> OpRule:
+def replicated(call: AtenCall) -> OpRule:
     return OpRule([[None] * x.rank for x in _tensors(call)])
 
 
 @_rule_for(DRAW)
-def _draw(call: Call) -> OpRule:
+def _draw(call: AtenCall) -> OpRule:
     dims = range(call.results[0].rank)
     return OpRule([[], *([d] for d in dims), dims])
 
 
 @_rule_for("view_as_real view_as_complex")
-def _complex_view(call: Call) -> OpRule:
+def _complex_view(call: AtenCall) -> OpRule:
     shared = min(x.rank for x in _tensors(call))
     return OpRule([[*range(shared), None][: x.rank] for x in _tensors(call)])
 
 
 @_rule_for("sum prod amax amin max min argmax argmin any all logsumexp")
-def _reduction(call: Call) -> OpRule:
+def _reduction(call: AtenCall) -> OpRule:
     x, result = call.operands[0], call.results[0]
     if len(call.operands) > 1:
         return pointwise(call)
@@ -139,17 +139,17 @@ def _reduction(call: Call) -> OpRule:
 
 @_rule_for("""_softmax _safe_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data cumsum cumprod
     cummax cummin logcumsumexp sort topk glu glu_backward gather scatter scatter_add scatter_reduce""")
-def _along_a_dimension(call: Call) -> OpRule:
+def _along_a_dimension(call: AtenCall) -> OpRule:
     return _batched(call, call.dims(call.operands[0].rank))
 
 
 @_rule_for("roll")
-def _roll(call: Call) -> OpRule:
+def _roll(call: AtenCall) -> OpRule:
     return _batched(call, call.dims(call.operands[0].rank, "dims"))
 
 
 @_rule_for("constant_pad_nd")
-def _pad(call: Call) -> OpRule:
+def _pad(call: AtenCall) -> OpRule:
     rank = call.operands[0].rank
     return _batched(call, [rank - 1 - i // 2 for i, width in enumerate(call.get("pad")) if width])
 
@@ -170,19 +170,19 @@ for _count, _smooth in enumerate(("linear", "bilinear", "trilinear"), 1):
 
 
 @_rule_for("native_layer_norm native_layer_norm_backward")
-def _layer_norm(call: Call) -> OpRule:
+def _layer_norm(call: AtenCall) -> OpRule:
     rank = call.operands[0].rank
     batch = range(rank - len(call.get("normalized_shape")))
     return _batched(call, range(len(batch), rank))._replace(summed=batch)
 
 
 @_rule_for("native_group_norm native_group_norm_backward")
-def _group_norm(call: Call) -> OpRule:
+def _group_norm(call: AtenCall) -> OpRule:
     return OpRule([["batch", *[None] * (x.rank - 1)] if x.rank > 1 else [None] for x in _tensors(call)], ["batch"])
 
 
 @_rule_for("nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward")
-def _nll_loss(call: Call) -> OpRule:
+def _nll_loss(call: AtenCall) -> OpRule:
     if not call.get("target").rank:
         return replicated(call)
     labels = [["batch", *[None] * x.rank][: x.rank] if x is not call.get("weight") else [None] for x in _tensors(call)]
@@ -190,25 +190,25 @@ def _nll_loss(call: Call) -> OpRule:
 
 
 @_rule_for("embedding")
-def _embedding(call: Call) -> OpRule:
+def _embedding(call: AtenCall) -> OpRule:
     batch = range(call.get("indices").rank)
     return OpRule([[None, "width"], batch, [*batch, "width"]])
 
 
 @_rule_for("embedding_dense_backward")
-def _embedding_backward(call: Call) -> OpRule:
+def _embedding_backward(call: AtenCall) -> OpRule:
     batch = range(call.get("indices").rank)
     summed = [] if call.get("scale_grad_by_freq") else batch
     return OpRule([[*batch, "width"], batch, [None, "width"]], summed, linear=(0,))
 
 
-def _into_table(call: Call, labels: Sequence[Labels], batch: Collection[Hashable]) -> OpRule:
+def _into_table(call: AtenCall, labels: Sequence[Labels], batch: Collection[Hashable]) -> OpRule:
     """Of an op that adds its last operand to rows of its first. Ranks can each add their own only to zeros."""
     return OpRule(labels, batch, linear=(len(call.operands) - 1,)) if _is_zero(call.operands[0]) else OpRule(labels)
 
 
 @_rule_for("index_select index_add")
-def _rows(call: Call) -> OpRule:
+def _rows(call: AtenCall) -> OpRule:
     table, index = call.get("self"), call.get("index")
     if not table.rank or not index.rank:
         return replicated(call)
@@ -220,7 +220,7 @@ def _rows(call: Call) -> OpRule:
 
 
 @_rule_for("index _unsafe_index index_put _unsafe_index_put")
-def _advanced_index(call: Call) -> OpRule:
+def _advanced_index(call: AtenCall) -> OpRule:
     table, listed = call.get("self"), call.get("indices")
     indices = [index for index in listed if index is not None]
     if any(index.dtype in (torch.bool, torch.uint8) for index in indices):
@@ -239,7 +239,7 @@ def _advanced_index(call: Call) -> OpRule:
 
 
 @_rule_for("convolution convolution_backward")
-def _convolution(call: Call) -> OpRule:
+def _convolution(call: AtenCall) -> OpRule:
     weight, is_transposed = call.get("weight"), call.get("transposed")
     space = [None] * (weight.rank - 2)
     into, out = ("in", "out") if call.get("groups") == 1 else (None, None)
@@ -257,7 +257,7 @@ def _convolution(call: Call) -> OpRule:
 
 
 @_rule_for("dtensor_lower.grouped_mm")
-def _grouped_product(call: Call) -> OpRule:
+def _grouped_product(call: AtenCall) -> OpRule:
     """The offsets count rows of the first operand, or the contracted dimension, which then stay whole."""
     a, b, _ = call.operands
     flops = 2 * math.prod(a.shape) * b.shape[-1]
@@ -270,11 +270,11 @@ _ATTENTIONS = ("flash_attention_for_cpu", "flash_attention", "efficient_attentio
 
 
 @_rule_for(" ".join(f"_scaled_dot_product_{kind}{way}" for kind in _ATTENTIONS for way in ("", "_backward")))
-def _attention(call: Call) -> OpRule:
+def _attention(call: AtenCall) -> OpRule:
     """Tensors are [batch, heads, ...], and a mask may lack leading dimensions."""
     query, mask = call.get("query"), call.get("attn_mask") or call.get("attn_bias")
 
-    def labels(x: Value) -> Labels:
+    def labels(x: AtenValue) -> Labels:
         full = ["batch", "heads", None, None]
         return full[4 - x.rank :] if x is mask else full[: x.rank] if x.rank > 2 else [None] * x.rank
 

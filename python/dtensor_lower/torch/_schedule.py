@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import fx
 
-from dtensor_lower.torch._collectives import Exchange, finish, start
+from dtensor_lower.torch._collectives import RankCollective, finish, start
 
 aten = torch.ops.aten
 _IN_FLIGHT = 3
@@ -31,7 +31,7 @@ class _Bucket:
     buffer: fx.Proxy | None = None
 
     @property
-    def exchanges(self) -> list[Exchange]:
+    def exchanges(self) -> list[RankCollective]:
         return [member.meta["exchange"] for member in self.members]
 
 
@@ -51,7 +51,7 @@ def scheduled(
     inputs: Sequence[fx.Node], nodes: Sequence[fx.Node], results: Sequence[fx.Node], bucket_bytes: int
 ) -> fx.Graph:
     """The graph takes its inputs in a list, which it empties so that each can be freed after its last use."""
-    scheduler = _Scheduler(inputs, bucket_bytes)
+    scheduler = _BucketScheduler(inputs, bucket_bytes)
     batches = _gather_batches(inputs, nodes, bucket_bytes)
     following = {batch[0]: batches[index : index + 2] for index, batch in enumerate(batches)}
     scheduler.prefetch(batches[:1])
@@ -93,7 +93,7 @@ def _in_early_order(nodes: Sequence[fx.Node]) -> list[fx.Node]:
     return sorted(nodes, key=place)
 
 
-class _Scheduler:
+class _BucketScheduler:
     def __init__(self, inputs: Sequence[fx.Node], bucket_bytes: int) -> None:
         self.graph, self._bucket_bytes = fx.Graph(), bucket_bytes
         self._tracer, listed = fx.proxy.GraphAppendingTracer(self.graph), self.graph.placeholder("inputs")

@@ -14,7 +14,7 @@ from dtensor_lower.torch._structure import Structure, flatten
 from dtensor_lower.torch._trace import Argument
 
 
-class Signature(NamedTuple):
+class CallSignature(NamedTuple):
     arguments: tuple[Argument, ...]
     specs: tuple[Spec | None, ...]
     inputs: Structure
@@ -24,7 +24,7 @@ class Signature(NamedTuple):
 
 def signature_of(
     model: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], mesh: MeshAxes, device: torch.device
-) -> tuple[Signature, list[torch.Tensor]]:
+) -> tuple[CallSignature, list[torch.Tensor]]:
     """Also gives the arguments' tensors. A plain one counts as replicated, and any one as being on `device`."""
     inputs, structure = flatten((tuple(args), dict(kwargs)), "the inputs")
     named = [("parameter", name, x) for name, x in model.named_parameters()]
@@ -39,7 +39,7 @@ def signature_of(
     specs = tuple(_spec(x, mesh) or whole_spec(x.ndim) for x in tensors)
     autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
     settings = (is_training, autocast, torch.get_default_dtype(), *settings_of(model))
-    return Signature(arguments, specs, structure, any(isinstance(x, DTensor) for x in inputs), settings), tensors
+    return CallSignature(arguments, specs, structure, any(isinstance(x, DTensor) for x in inputs), settings), tensors
 
 
 def local_of(x: torch.Tensor, mesh: MeshAxes) -> torch.Tensor:

@@ -16,7 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from dtensor_dialect.errors import Error
 from dtensor_lower.torch._attributes import Assignment, assignments_undone
-from dtensor_lower.torch._calls import Call, Value
+from dtensor_lower.torch._calls import AtenCall, AtenValue
 from dtensor_lower.torch._random import FusedDropout
 from dtensor_lower.torch._recorder import Recorder
 from dtensor_lower.torch._structure import Structure, flatten
@@ -37,15 +37,15 @@ class Argument(NamedTuple):
 class Trace:
     """`cotangents` are the outputs' gradients, by the index of the output. The other dictionaries go by argument."""
 
-    calls: list[Call]
-    arguments: list[Value]
-    constants: dict[Value, torch.Tensor]
-    seed: Value
-    cotangents: dict[int, Value]
-    outputs: list[Value]
+    calls: list[AtenCall]
+    arguments: list[AtenValue]
+    constants: dict[AtenValue, torch.Tensor]
+    seed: AtenValue
+    cotangents: dict[int, AtenValue]
+    outputs: list[AtenValue]
     structure: Structure
-    updates: dict[int, Value]
-    gradients: dict[int, Value]
+    updates: dict[int, AtenValue]
+    gradients: dict[int, AtenValue]
     assignments: Sequence[Assignment] = ()
 
 
@@ -57,7 +57,7 @@ def trace(
     def attempt() -> Trace:
         state = _host_random_state()
         with _tracing(), _portable_kernels(), assignments_undone(model) as assignments:
-            traced = _Step(model, forward, arguments, inputs).trace()
+            traced = _BothPasses(model, forward, arguments, inputs).trace()
         if _host_random_state() != state:
             raise Error("the model draws from Python's or NumPy's generator, which a plan would freeze; use torch.rand")
         return replace(traced, assignments=assignments)
@@ -106,7 +106,7 @@ def _host_random_state() -> bytes:
     return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
-class _Step(torch.nn.Module):
+class _BothPasses(torch.nn.Module):
     """Both passes as one module, so that a checkpoint's second forward still finds the fake parameters."""
 
     def __init__(
@@ -153,7 +153,7 @@ class _Step(torch.nn.Module):
         seed = recorder.value_of(recorder.seed)
         return Trace(recorder.calls, arguments, recorder.constants, seed, given, outputs, structure, updates, gradients)
 
-    def _updates(self) -> dict[int, Value]:
+    def _updates(self) -> dict[int, AtenValue]:
         """The new values of the arguments that the forward pass has written to, or has replaced."""
         found, buffers = {}, dict(self.model.named_buffers(remove_duplicate=False))
         for index, (argument, before) in enumerate(zip(self._arguments, self._tensors)):
