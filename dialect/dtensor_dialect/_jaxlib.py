@@ -63,11 +63,11 @@ def make_context(source_name: str = "-") -> ir.Context:
 
 
 def native_error(error: ir.MLIRError, fallback: Any = None) -> Error:
-    """The first diagnostic of a failed native parser, verifier or pass."""
+    """The diagnostics of a failed native parser, verifier or pass."""
     if not error.error_diagnostics:
         return Error(str(error.message), fallback)
-    first = error.error_diagnostics[0]
-    return Error(first.message, describe_location(first.location) or fallback)
+    found = error.error_diagnostics
+    return Error.of_all([Error(each.message, describe_location(each.location) or fallback) for each in found])
 
 
 @contextlib.contextmanager

@@ -61,6 +61,12 @@ def headings(dumps):
     return re.findall(r"IR Dump (.*?) //", dumps)
 
 
+def test_every_error_of_mlirs_own_verifier_is_reported(opt):
+    body = "%0 = stablehlo.reshape %a : (tensor<2xf32>) -> tensor<3xf32> return"
+    status, _, diagnostics = opt("".join(f"func.func @{name}(%a: tensor<2xf32>) {{ {body} }}\n" for name in "fg"))
+    assert (status, re.findall(r"(?m)^in.mlir:(\d+):", diagnostics)) == (1, ["1", "2"])
+
+
 def test_every_error_is_reported(opt):
     text = gather("f", "p") + gather("g") + gather("h", "q")
     status, output, diagnostics = opt(text)
