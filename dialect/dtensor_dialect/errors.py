@@ -59,6 +59,7 @@ class Error(Exception):
 
     @property
     def diagnostic(self) -> Diagnostic:
+        """The first of `diagnostics`."""
         return self.diagnostics[0]
 
     def __str__(self) -> str:

@@ -50,6 +50,7 @@ class Layout:
         return _parse(text)
 
     def shards(self, dim: int) -> int:
+        """Into how many shards that dimension is split."""
         spec = self.specs[dim]
         return self.mesh.axis_size(spec) if isinstance(spec, str) else 1
 

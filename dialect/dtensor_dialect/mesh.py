@@ -25,10 +25,13 @@ class Mesh:
 
     names: tuple[str, ...]
     sizes: tuple[int, ...]
-    ids: tuple[int, ...]  # the global device id at each position
-    device_type: str | None = None  # in upper case
+    ids: tuple[int, ...]
+    """The global device id at each position."""
+    device_type: str | None = None
+    """In upper case, such as "GPU"."""
     name: str = ""
-    local_ids: tuple[int, ...] = ()  # this client's devices, and their names
+    local_ids: tuple[int, ...] = ()
+    """The devices of this client. `local_devices` has their names."""
     local_devices: tuple[str, ...] = ()
     global_devices: tuple[str, ...] = ()
     use_xla_spmd: bool = False
@@ -60,9 +63,11 @@ class Mesh:
 
     @property
     def size(self) -> int:
+        """The number of devices."""
         return len(self.ids)
 
     def axis_size(self, name: str) -> int:
+        """The number of devices along an axis. Raises ValueError if the mesh has no such axis."""
         if name not in self.names:
             known = ", ".join(map(quote, self.names))
             raise ValueError(f"axis {quote(name)} is not in the mesh, whose axes are [{known}]")

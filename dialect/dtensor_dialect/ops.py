@@ -1,9 +1,4 @@
-"""Builders of the `dtensor.*` ops.
-
-Each infers its result type and raises `Error` if the op would be invalid. `x` is a value, or for the variadic ops
-(all_reduce, all_gather, reduce_scatter) a list of values, which gives a list. The groups are either `axes` or
-`groups`, a table of mesh positions with a row for each group. `loc` and `ip` default to the current ones.
-"""
+"""Builders of the `dtensor.*` ops. `all_reduce` describes the arguments that they share."""
 
 from __future__ import annotations
 
@@ -28,8 +23,8 @@ class BuilderOptions(TypedDict, total=False):
     """The keywords that every collective's builder takes."""
 
     groups: ArrayLike | Groups | None
-    reason: str | None  # why the collective is there, for reports
-    no_share: bool  # keeps the optimiser from merging it with a duplicate
+    reason: str | None
+    no_share: bool
     loc: ir.Location | None
     ip: ir.InsertionPoint | None
 
@@ -37,7 +32,17 @@ class BuilderOptions(TypedDict, total=False):
 def all_reduce(
     x: Any, mesh: Mesh, axes: Axes = None, *, reduce_op: str = "Add", **options: Unpack[BuilderOptions]
 ) -> Any:
-    """Every device gets the reduction of its group's operands."""
+    """Every device gets the reduction of its group's operands.
+
+    Like the other builders of collectives, this inserts an op and returns its result, or raises `Error` if the op would
+    be invalid. `x` is a value. `all_reduce`, `all_gather` and `reduce_scatter` also take a list, and then give a list.
+    The devices of a group differ only along `axes`. Every such builder takes these `options`:
+
+    - `groups`: instead of `axes`, a table of mesh positions with a row for each group.
+    - `reason`: why the collective is there, for reports.
+    - `no_share`: keeps the optimiser from merging it with a duplicate.
+    - `loc`, `ip`: the location and the insertion point, by default the current ones.
+    """
     return _build("all_reduce", x, mesh, axes, {"reduce_op": reduce_op}, **options)
 
 

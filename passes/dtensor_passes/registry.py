@@ -49,7 +49,10 @@ class Pass(Protocol):
 
 
 def register_pass(name: str, pass_class: type | str) -> None:
-    """Makes a pass, or the one at "module:Class", available in pipelines and as a flag."""
+    """Makes a pass, or the one at "module:Class", available in pipelines and as a flag.
+
+    A pass is a frozen dataclass with `run(module)`. Its fields are its options, and its docstring is its help.
+    """
     _check_name(name)
     if not isinstance(pass_class, str) and not (dataclasses.is_dataclass(pass_class) and hasattr(pass_class, "run")):
         raise ValueError(f"the pass {name} must be a dataclass with a method run(self, module)")

@@ -25,6 +25,8 @@ class PassManager:
     """A list of passes. One manager may run on many modules, from many threads.
 
     It takes the arguments of MLIR's pass manager, but is bound neither to `anchor_op` nor to `context`.
+    A pass fails by raising `Error`, by `location.emit_error(…)` or by `pass_.signal_pass_failure()`, and `run` then
+    raises `Error`. Functions and jaxlib's passes also run on a single `func.func`.
     """
 
     def __init__(self, anchor_op: str = "any", context: ir.Context | None = None) -> None:

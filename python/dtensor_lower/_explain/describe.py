@@ -25,7 +25,7 @@ from dtensor_passes.spmd.plan import ComputeStep, MoveStep, Plan, PlanStep, Ring
 from dtensor_passes.spmd.spmd_partition import SpmdPartition
 
 from .causes import Causes, type_text
-from .fields import Boundary, CountedCollective, Memory, Part, Tiling, Work, number, totals
+from .fields import Boundary, CountedCollective, MatmulWork, Memory, Part, Tiling, number, totals
 from .naming import SourceWording
 from .report import Report
 from .source import place_of
@@ -80,7 +80,7 @@ class _Describer:
         self._topology, self._input_name = topology, getattr(module.context, "source_name", "<input>")
         self._plans: list[Plan] = []
         self._steps: list[PlanStep] = []
-        self._work: list[Work] = []
+        self._work: list[MatmulWork] = []
         self._meshes: list[Mesh] = []
         self._shardings: dict[Sharding, int] = {}
         self._places: dict[ir.Location, str] = {}
@@ -195,7 +195,7 @@ class _Describer:
         return Tiling(self.wording.sharding(sharding), list(sharding.counts), tiles, bool(sharding.partial))
 
 
-def _work(plan: Plan, wording: SourceWording) -> list[Work]:
+def _work(plan: Plan, wording: SourceWording) -> list[MatmulWork]:
     """The matmul work of one device, summed over trips and over the ops that differ in nothing else."""
     flops: dict[tuple[str, str, int], float] = {}
     for step, runs in plan.body.walk():
@@ -203,4 +203,4 @@ def _work(plan: Plan, wording: SourceWording) -> list[Work]:
             copies = plan.graph.devices // ax.count(sum(step.choice.axes, step.node.manual))
             key = step.node.label, str(wording.place(step.node)), copies
             flops[key] = flops.get(key, 0) + runs * step.cost.flops
-    return [Work(*key, int(total)) for key, total in flops.items()]
+    return [MatmulWork(*key, int(total)) for key, total in flops.items()]

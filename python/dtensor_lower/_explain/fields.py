@@ -67,7 +67,7 @@ class Memory:
 
 
 @dataclass(frozen=True)
-class Work:
+class MatmulWork:
     """`copies` devices compute the same `flops` each."""
 
     op: str
@@ -168,7 +168,7 @@ class ReportFields:
     by_kind: dict[str, float]
     by_axes: dict[str, float]
     by_location: dict[str, float]
-    replicated_work: list[Work]
+    replicated_work: list[MatmulWork]
     memory: list[Memory]
     boundary: list[Boundary]
     shardings: list[Tiling]
@@ -190,6 +190,7 @@ class ReportFields:
         return self.topology != "default"
 
     def to_json(self) -> str:
+        """The report as `dtensor-explain --json` writes it."""
         return json.dumps({"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}, indent=1) + "\n"
 
 

@@ -12,7 +12,10 @@ from .trace import trace
 
 
 class Report(ReportFields):
-    """What one device receives, holds and computes, and why. Printing it gives the tables of `dtensor-explain`."""
+    """What one device receives, holds and computes, and why. Printing it gives the tables of `dtensor-explain`.
+
+    Its attributes are the fields of the JSON format, which docs/explain.md describes.
+    """
 
     def to_html(self) -> str:
         """One page that needs no network."""

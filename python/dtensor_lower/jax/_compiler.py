@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,6 +26,8 @@ class Compiler:
     partition_options: Mapping[str, Any] = field(default_factory=dict)
     solver_options: Mapping[str, Any] | None = None
     """If given, `dtensor_lower.auto_shard` runs first, with these."""
+    annotate: Callable[[ir.Module], ir.Module] | None = None
+    """If given, the partitioner gets the module that this returns."""
 
     def __post_init__(self) -> None:
         known = [option.name for option in dataclasses.fields(SpmdPartition)]
@@ -60,6 +62,8 @@ class Compiler:
             inspections = resolve_callbacks(module)
         if self.solver_options is not None:
             module = dtensor_lower.auto_shard(module, **self.solver_options).module
+        if self.annotate is not None:
+            module = self.annotate(module)
         return module, inspections
 
 

@@ -22,18 +22,23 @@ from dtensor_lower.jax._compiler import Compiler
 
 
 class Jitted:
-    """A function that `jit` compiles. Its methods take the function's own arguments."""
+    """A function that `jit` compiles. Its methods take the function's own arguments.
+
+    `jit` and `Plan.apply` make one. `annotate` may rewrite each module before it is partitioned.
+    """
 
     def __init__(
         self,
         function: Callable[..., Any],
         jit_options: Mapping[str, Any],
         partition_options: Mapping[str, Any],
+        annotate: Callable[[ir.Module], ir.Module] | None = None,
+        *,
         solver_options: Mapping[str, Any] | None = None,
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._jit_options = function, jit_options
-        self._compiler = Compiler(dict(partition_options), solver_options)
+        self._compiler = Compiler(dict(partition_options), solver_options, annotate)
 
         @functools.wraps(function, updated=())
         def marked(*args: Any, **kwargs: Any) -> Any:
