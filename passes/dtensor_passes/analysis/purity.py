@@ -16,9 +16,9 @@ _TF = """
     Sign Sin Slice Softmax Split SplitV Sqrt Square SquaredDifference Squeeze StopGradient StridedSlice Sub Sum Tanh
     TensorStridedSliceUpdate Tile Transpose Unpack ZerosLike
 """
-_IMPURE = {f"stablehlo.{name}" for name in _STABLEHLO_OTHERS.split()}
+_IMPURE = {"chlo.scan", *(f"stablehlo.{name}" for name in _STABLEHLO_OTHERS.split())}
 _PURE = {*KINDS, "dtensor.reshard", *(f"tf.{name}" for name in _TF.split())}
 
 
 def is_pure(name: str) -> bool:
-    return name in _PURE or (name.startswith("stablehlo.") and name not in _IMPURE)
+    return name in _PURE or (name.startswith(("stablehlo.", "chlo.")) and name not in _IMPURE)

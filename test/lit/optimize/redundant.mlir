@@ -14,6 +14,14 @@ func.func @dead(%a: !t, %b: !t) -> !t {
   return %2#1 : !t
 }
 
+// CHECK-LABEL: func @dead_behind_chlo
+// CHECK-NEXT: return %arg0
+func.func @dead_behind_chlo(%a: !t) -> !t {
+  %0 = "dtensor.all_gather"(%a) {mesh = #m, axes = ["x"], dim = 0} : (!t) -> !g
+  %1 = chlo.erf %0 : !g -> !g
+  return %a : !t
+}
+
 // CHECK-LABEL: func @duplicates
 // CHECK: return %0, %0, %1, %3
 func.func @duplicates(%a: !t) -> (!g, !g, !g, !g) {
