@@ -107,8 +107,16 @@ def test_mutated_programs_lower_or_get_a_located_error(opt, example):
     rng, text = random.Random(0), re.sub(r"//.*", "", (EXAMPLES / example).read_text())
     tokens = re.findall(r"\w+|\W", text)
     spares = [*tokens, "?", "*", "0", "-1", "99999999999", "i1", "index", "TPU", "unit", "[]"]
+    statuses = []
     for _ in range(150):
         mutant = list(tokens)
         mutant[rng.choice([i for i, token in enumerate(tokens) if token.isalnum()])] = rng.choice(spares)
-        status, _, diagnostics = opt("".join(mutant), f"--lower-collectives=target={rng.choice(['tf', 'stablehlo'])}")
-        assert status == 0 or re.match(r"in\.mlir:\d+:\d+: error: ", diagnostics), diagnostics
+        target = rng.choice(["tf", "stablehlo"])
+        status, output, diagnostics = opt("".join(mutant), f"--lower-collectives=target={target}")
+        statuses.append(status)
+        if status:
+            assert re.match(r"in\.mlir:\d+:\d+: error: ", diagnostics) and not output, diagnostics
+        else:
+            assert not re.search(r'"(dtensor\.|tf\.DTensor)(all_?|reduce_?)\w+"\(', output, re.IGNORECASE), output
+            assert opt(output)[0] == 0, output
+    assert set(statuses) == {0, 1}

@@ -1,4 +1,6 @@
-import contextlib
+import collections
+import math
+import random
 import re
 
 import pytest
@@ -85,11 +87,19 @@ def test_any_axis_name_survives_mlir(names):
     assert read_layout(parse(f"module attributes {{a.b = {text}}} {{}}").operation.attributes["a.b"]) == layout
 
 
-@quick
-@given(st.sampled_from(list(MESHES)), st.integers(0, 60), st.integers(0, 3), st.text('|,=*:"\\ x02é-', max_size=3))
-def test_damaged_text_is_refused_or_read_consistently(mesh, start, length, insert):
-    text = f"sharding_specs:x, mesh:{mesh}"
-    layout = None
-    with contextlib.suppress(ValueError):
-        layout = Layout.parse(text[:start] + insert + text[start + length :])
-    assert layout is None or Layout.parse(str(layout)) == layout
+def test_damaged_text_is_refused_or_read_consistently():
+    rng, outcomes = random.Random(0), collections.Counter()
+    for _ in range(2000):
+        text = f"sharding_specs:x, mesh:{rng.choice(list(MESHES))}"
+        start, insert = rng.randrange(len(text)), "".join(rng.choices('|,=*:"\\ x02é-', k=rng.randrange(4)))
+        damaged = text[:start] + insert + text[start + rng.randrange(4) :]
+        try:
+            layout = Layout.parse(damaged)
+        except ValueError as error:
+            assert re.search(r"\b(layout|mesh|spec|device)\b", str(error)), damaged  # Our message, and not Python's.
+            outcomes["refused"] += 1
+        else:
+            assert Layout.parse(str(layout)) == layout
+            assert len(set(layout.mesh.ids)) == math.prod(layout.mesh.sizes) or not layout.mesh.names
+            outcomes["read"] += 1
+    assert min(outcomes["refused"], outcomes["read"]) > 50, outcomes
