@@ -1,11 +1,10 @@
-"""Converts between DTensor layouts and shardings. Device `d` of a sharding is position `d` of a reference mesh."""
+"""Converts DTensor layouts to shardings. Device `d` of a sharding is position `d` of a reference mesh."""
 
 from __future__ import annotations
 
 import functools
 import math
 import re
-from dataclasses import replace
 
 import numpy as np
 
@@ -29,32 +28,6 @@ def from_layout(layout: Layout, reference: Mesh, rank: int) -> Sharding:
         raise ValueError(f"layout has {len(layout.specs)} dimensions, but the tensor has {rank}")
     axes = _mesh_axes(layout.mesh, reference)
     return Sharding(reference.size, tuple(axes[spec] if isinstance(spec, str) else () for spec in layout.specs))
-
-
-def to_layout(sharding: Sharding, reference: Mesh) -> Layout:
-    """On the reference mesh if one of its axes tiles each dimension, else on a new mesh over its devices."""
-    if sharding.partial or sharding.manual:
-        raise ValueError("a layout can say neither a pending reduction nor a manual axis")
-    if sharding.owner is not None:
-        if (device := _device_names(reference).get(reference.ids[sharding.owner])) is None:
-            raise ValueError("a single-device layout needs a mesh that names its devices")
-        return Layout((), Mesh.parse(device), "maximal")
-    names = {ax.refactored(axes, sharding.tiled): name for name, axes in _mesh_axes(reference, reference).items()}
-    if all(axes in names for axes in sharding.dims if axes):
-        return Layout(tuple(names[axes] if axes else None for axes in sharding.dims), reference)
-    spare = ax.complement(sharding.tiled, sharding.devices)
-    sizes = {f"d{dim}": count for dim, count in enumerate(sharding.counts) if count > 1}
-    sizes |= {"replica": ax.count(spare)} if spare else {}
-    order = np.argsort(ax.coordinates(sharding.tiled + spare, sharding.devices)).tolist()
-    mesh = replace(
-        reference,
-        name="",
-        names=tuple(sizes),
-        sizes=tuple(sizes.values()),
-        ids=tuple(reference.ids[position] for position in order),
-        global_devices=tuple(reference.global_devices[position] for position in order if reference.global_devices),
-    )
-    return Layout(tuple(f"d{dim}" if axes else None for dim, axes in enumerate(sharding.dims)), mesh)
 
 
 @functools.lru_cache(256)

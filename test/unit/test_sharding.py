@@ -3,14 +3,13 @@
 import math
 
 import numpy as np
-import pytest
 from jaxlib.xla_client import HloSharding, OpSharding
 
 from dtensor_dialect import axes as ax
 from dtensor_dialect import hlo_sharding, sdy_sharding
 from dtensor_dialect._jaxlib import ir, make_context
 from dtensor_dialect.layout import Layout
-from dtensor_dialect.layout_sharding import from_layout, to_layout
+from dtensor_dialect.layout_sharding import from_layout
 from dtensor_dialect.mesh import Mesh
 from dtensor_dialect.sdy_sharding import SdyMesh
 from dtensor_dialect.sharding import Sharding
@@ -86,24 +85,21 @@ def test_uneven_boxes_cover_the_tensor_once():
     assert (covered == 1).all()
 
 
-def test_layouts_round_trip_in_any_device_order():
+def test_a_layout_gives_each_device_its_tile_in_any_device_order():
     rng = np.random.default_rng(2)
-    for text, rank, devices in random_texts(2):
-        sharding = hlo_sharding.parse(text, rank, devices)
-        reference = Mesh.of({"x": 2, "y": devices // 2}, 3 * rng.permutation(devices), "CPU")
-        layout = Layout.parse(str(to_layout(sharding, reference)))
-        assert from_layout(layout, reference, rank).tiles() == sharding.tiles()
-        for position, index in zip(map(reference.ids.index, layout.mesh.ids), np.ndindex(layout.mesh.sizes)):
-            at = dict(zip(layout.mesh.names, index))
-            assert tuple(at.get(spec, 0) for spec in layout.specs) == sharding.tiles()[position]
+    for _ in range(100):
+        reference = Mesh.of({"x": 2, "y": 6}, 3 * rng.permutation(12), "CPU")
+        mesh = Mesh.of({"a": 2, "b": 3, "c": 2}, rng.permutation(reference.ids), "CPU")
+        specs = tuple([*mesh.names, None, None][i] for i in rng.permutation(5)[:3])
+        tiles = from_layout(Layout(specs, mesh), reference, 3).tiles()
+        for position, index in zip(map(reference.ids.index, mesh.ids), np.ndindex(mesh.sizes)):
+            at = dict(zip(mesh.names, index))
+            assert tuple(at.get(spec, 0) for spec in specs) == tiles[position]
 
 
-def test_a_layout_keeps_its_own_mesh_where_it_can():
-    mesh = Mesh.parse("|x=2,y=6|*GPU")
-    for text in (f"sharding_specs:y,unsharded,x, mesh:{mesh}", "maximal:true, mesh:/job:localhost/task:0/device:GPU:7"):
-        assert str(to_layout(from_layout(Layout.parse(text), mesh, 3), mesh)) == text
-    with pytest.raises(ValueError, match="pending reduction"):
-        to_layout(hlo_sharding.parse("{unreduced}", 1, 12), mesh)
+def test_a_maximal_layout_is_held_by_the_device_that_it_names():
+    layout = Layout.parse("maximal:true, mesh:/job:localhost/task:0/device:GPU:7")
+    assert from_layout(layout, Mesh.parse("|x=2,y=6|*GPU"), 3).owner == 7
 
 
 def test_sdy_shardings_round_trip_and_agree_with_xla():

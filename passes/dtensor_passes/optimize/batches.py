@@ -38,11 +38,11 @@ class InBlock:
 class Adviser(Protocol):
     """Knows what combining does to a step's time."""
 
-    def is_worth_joining(self, batch: Batch, site: CollectiveSite, at: ir.Operation) -> bool: ...
+    def is_worth_joining(self, batch: CollectiveBatch, site: CollectiveSite, at: ir.Operation) -> bool: ...
     def may_wait(self, op: ir.Operation) -> bool: ...
 
 
-class Batch:
+class CollectiveBatch:
     """The members can all stand at `anchor`, once `settle` has run."""
 
     def __init__(self, site: CollectiveSite, max_bytes: float, adviser: Adviser | None = None) -> None:
@@ -125,11 +125,11 @@ def size_of(site: CollectiveSite) -> float:
 
 def batches(
     sites: Sequence[CollectiveSite], max_bytes: float, max_count: int | None = None, adviser: Adviser | None = None
-) -> Iterator[Batch]:
+) -> Iterator[CollectiveBatch]:
     """Batches of two or more of `sites`, which lie in one block. Replace each one before asking for the next."""
     queue = deque(sorted(sites, key=lambda site: InBlock(site.op)))
     while len(queue) > 1:
-        batch, passed_over, misses = Batch(queue.popleft(), max_bytes, adviser), [], 0
+        batch, passed_over, misses = CollectiveBatch(queue.popleft(), max_bytes, adviser), [], 0
         while queue and misses < _PATIENCE and len(batch.members) != max_count:
             if batch.join(site := queue.popleft()):
                 misses = 0

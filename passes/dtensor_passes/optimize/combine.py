@@ -15,7 +15,7 @@ from dtensor_dialect.walk import enclosing
 from ..analysis.sizes import bytes_of
 from ..emit.tensorflow import TfOps
 from ..lowering.blocks import block_shape, on_rows, pack_rows, unpack_rows
-from .batches import Batch, batches, size_of
+from .batches import CollectiveBatch, batches, size_of
 from .program import CollectiveProgram, CollectiveSite, attributes_of, inherit
 from .spelling import build_tf, tf_can_spell
 from .sums import merge_scattered_pair
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 _NEGLIGIBLE_BYTES = 4096
 _SHARE_OF_ARGUMENTS = 1 / 16
 
-Packer = Callable[[Batch], tuple[ir.Operation, list[ir.Value]]]
+Packer = Callable[[CollectiveBatch], tuple[ir.Operation, list[ir.Value]]]
 """Builds one collective for a batch, before its anchor, and gives it with each member's result."""
 
 
@@ -75,7 +75,7 @@ class Limits:
         return self._unsharded[block]
 
 
-def replace_batch(program: CollectiveProgram, batch: Batch, pack: Packer) -> None:
+def replace_batch(program: CollectiveProgram, batch: CollectiveBatch, pack: Packer) -> None:
     parts = [site.op for site in batch.members]
     with batch.anchor.location:
         op, results = pack(batch)
@@ -84,7 +84,7 @@ def replace_batch(program: CollectiveProgram, batch: Batch, pack: Packer) -> Non
         program.replace(part, [result])
 
 
-def _variadic(batch: Batch) -> tuple[ir.Operation, list[ir.Value]]:
+def _variadic(batch: CollectiveBatch) -> tuple[ir.Operation, list[ir.Value]]:
     parts = [site.op for site in batch.members]
     types, operands = [part.result.type for part in parts], [part.operands[0] for part in parts]
     attributes = attributes_of(batch.members[0])
@@ -92,7 +92,7 @@ def _variadic(batch: Batch) -> tuple[ir.Operation, list[ir.Value]]:
     return op, list(op.results)
 
 
-def _concatenated(batch: Batch) -> tuple[ir.Operation, list[ir.Value]]:
+def _concatenated(batch: CollectiveBatch) -> tuple[ir.Operation, list[ir.Value]]:
     """`tf.DTensor*` ops take one tensor, so the members' blocks go side by side in a matrix, a row for each rank."""
     first, ops = batch.members[0], TfOps()
     ops.before(batch.anchor)

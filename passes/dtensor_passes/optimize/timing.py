@@ -22,7 +22,7 @@ from ..analysis.flops import matmul_of
 from ..analysis.sizes import bytes_of
 from ..planners.links import Span, together_in
 from ..planners.topology import Topology
-from .batches import Batch, InBlock, size_of
+from .batches import CollectiveBatch, InBlock, size_of
 from .program import CollectiveSite
 
 _LATENCIES = 8
@@ -55,7 +55,7 @@ class Timing:
             return math.inf
         return size_of(site) * _LATENCIES * latency / moving
 
-    def is_worth_joining(self, batch: Batch, site: CollectiveSite, at: ir.Operation) -> bool:
+    def is_worth_joining(self, batch: CollectiveBatch, site: CollectiveSite, at: ir.Operation) -> bool:
         """Whether no more time is exposed if all start together `at` an op, than if the site stays by itself."""
         ours = _Window(self._time_of(batch.anchor), min(map(self._first_use, batch.members)))
         theirs = _Window(self._time_of(site.op), self._first_use(site))

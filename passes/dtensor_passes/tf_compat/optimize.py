@@ -14,7 +14,7 @@ from dtensor_dialect.reader import is_tf_spelled
 from dtensor_dialect.walk import all_ops
 
 from ..analysis.sizes import bytes_of
-from ..optimize.batches import Batch, batches
+from ..optimize.batches import CollectiveBatch, batches
 from ..optimize.chains import fuse_chains
 from ..optimize.combine import replace_batch
 from ..optimize.loops import sink_accumulations
@@ -105,7 +105,7 @@ def _levels(module: ir.Module, program: CollectiveProgram) -> tuple[dict[Hashabl
     return depth, later
 
 
-def _padded(batch: Batch) -> tuple[ir.Operation, list[ir.Value]]:
+def _padded(batch: CollectiveBatch) -> tuple[ir.Operation, list[ir.Value]]:
     ip, first = ir.InsertionPoint(batch.anchor), batch.members[0].op
     operands = [site.op.operands[0] for site in batch.members]
     element = operands[0].type.element_type

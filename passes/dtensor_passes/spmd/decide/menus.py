@@ -122,7 +122,7 @@ class Menus:
 
 
 @dataclass(frozen=True)
-class _Place:
+class _Destination:
     """A factor, and whether a unit goes before the axes that it keeps or after them."""
 
     factor: int
@@ -130,8 +130,8 @@ class _Place:
 
 
 def _placements(rule: Rule, kept: list[Axes], units: list[Axes]) -> list[Assignment]:
-    places = [_Place(f, False) for f in rule.splittable if rule.sizes[f] > 1]
-    places += [_Place(f, True) for f in rule.splittable if kept[f]]
+    places = [_Destination(f, False) for f in rule.splittable if rule.sizes[f] > 1]
+    places += [_Destination(f, True) for f in rule.splittable if kept[f]]
     found: dict[Assignment, None] = {}
     for order in itertools.permutations(units):
         for chosen in itertools.product([None, *places], repeat=len(units)):

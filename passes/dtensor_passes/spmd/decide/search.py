@@ -100,11 +100,6 @@ def take_cheaper_parts(groups: Repeats, chosen: list[Choice], proposal: list[Cho
     return [new if g in part and savings[root(g)] > 0 else old for g, (old, new) in enumerate(zip(chosen, proposal))]
 
 
-def total_price(groups: Repeats, chosen: Sequence[Choice], prices: Prices) -> float:
-    running = sum(_running(groups, group, chosen, prices) for group in range(len(chosen)))
-    return running + sum(_serving(net, chosen, prices) for net in groups.nets)
-
-
 def _running(groups: Repeats, group: int, chosen: Sequence[Choice], prices: Prices) -> float:
     return groups.runs[group] * prices.running_price(groups.firsts[group], chosen[group])
 

@@ -9,7 +9,7 @@ from ..graph import Node, splat_of
 from .book import rules_for, table_for
 from .rule import Rule, can_mask, linear_in
 from .shift import ShiftedSliceRule, ShiftedUpdateRule, shift_rules
-from .splice import Piece, Span, splice_rule, whole_box
+from .splice import IndexSpan, Piece, splice_rule, whole_box
 
 
 class DynamicSliceRule(Rule):
@@ -36,7 +36,7 @@ def dynamic_slice(node: Node) -> list[Rule]:
     a long slice or a roll, the tiles rotate in a logarithmic number of permutes. At constant offsets it is a slice."""
     old, new, table = node.operands[0].shape, node.results[0].shape, table_for(node)
     if old and (starts := _known_starts(node, new)) is not None:
-        return splice_rule(node, [Piece(0, tuple(map(Span, starts, new)))])
+        return splice_rule(node, [Piece(0, tuple(map(IndexSpan, starts, new)))])
     for d, size in enumerate(old):
         in_result = [(-1, d)] if size == new[d] else []
         table.add(size, (0, d), *in_result)
@@ -55,7 +55,7 @@ def dynamic_update_slice(node: Node) -> list[Rule]:
     rotates into place. At constant offsets each device fetches only its part."""
     shape, sizes, table = node.results[0].shape, node.operands[1].shape, table_for(node)
     if shape and (starts := _known_starts(node, sizes)) is not None:
-        update = Piece(1, tuple(Span(0, size, start) for size, start in zip(sizes, starts)))
+        update = Piece(1, tuple(IndexSpan(0, size, start) for size, start in zip(sizes, starts)))
         return splice_rule(node, [Piece(0, whole_box(shape)), update], disjoint=False)
     for d, size in enumerate(shape):
         in_update = [(1, d)] if size == sizes[d] else []

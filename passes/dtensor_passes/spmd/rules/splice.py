@@ -26,7 +26,7 @@ from .rule import Choice, Halo, Rule, halo_traffic, linear_in
 _MAX_FUSED_PIECES = 16
 
 
-class Span(NamedTuple):
+class IndexSpan(NamedTuple):
     """`result[at + j * dilation] = operand[start + j * stride]` for `j` in `range(length)`."""
 
     start: int
@@ -43,7 +43,7 @@ class Span(NamedTuple):
     def is_contiguous(self) -> bool:
         return self.stride == self.dilation == 1
 
-    def clipped(self, low: int, high: int) -> Span:
+    def clipped(self, low: int, high: int) -> IndexSpan:
         """The part that lands in `[low, high)`."""
         first = max(0, ceil_div(low - self.at, self.dilation))
         length = max(0, min(self.length, ceil_div(high - self.at, self.dilation)) - first)
@@ -54,7 +54,7 @@ class Piece(NamedTuple):
     """A box of an operand; a scalar operand fills its box. Later pieces cover earlier ones."""
 
     operand: int
-    spans: tuple[Span, ...]
+    spans: tuple[IndexSpan, ...]
 
 
 class PieceBatch(NamedTuple):
@@ -64,8 +64,8 @@ class PieceBatch(NamedTuple):
     halos: list[Halo]
 
 
-def whole_box(shape: Shape) -> tuple[Span, ...]:
-    return tuple(Span(0, size) for size in shape)
+def whole_box(shape: Shape) -> tuple[IndexSpan, ...]:
+    return tuple(IndexSpan(0, size) for size in shape)
 
 
 def splice_rule(node: Node, pieces: Sequence[Piece], *, disjoint: bool = True) -> list[Rule]:
@@ -79,7 +79,7 @@ def splice_rule(node: Node, pieces: Sequence[Piece], *, disjoint: bool = True) -
         (piece.operand, d)
         for piece in data
         for d, span in enumerate(piece.spans)
-        if span != Span(0, shape[d]) or node.operands[piece.operand].shape[d] != shape[d]
+        if span != IndexSpan(0, shape[d]) or node.operands[piece.operand].shape[d] != shape[d]
     )
     linear = linear_in(node, Operation.MOVE, *sorted({piece.operand for piece in pieces}))
     factors = table.split(len(node.operands))
@@ -87,7 +87,7 @@ def splice_rule(node: Node, pieces: Sequence[Piece], *, disjoint: bool = True) -
 
 
 @functools.lru_cache(4096)
-def _stretch(spans: tuple[Span, ...], tile: int, tiles: int) -> Stretch:
+def _stretch(spans: tuple[IndexSpan, ...], tile: int, tiles: int) -> Stretch:
     """What each tile of the result reads. Several spans have neither stride nor dilation."""
     first, parts = spans[0], []
     for low in range(0, tiles * tile, tile):
@@ -141,7 +141,7 @@ class SpliceRule(Rule):
 def slice_(node: Node) -> list[Rule]:
     """Any dimension; each device fetches the elements of its tile."""
     spans = zip(node.attributes["start_indices"], node.results[0].shape, node.attributes["strides"])
-    return splice_rule(node, [Piece(0, tuple(Span(start, size, stride=stride) for start, size, stride in spans))])
+    return splice_rule(node, [Piece(0, tuple(IndexSpan(start, size, stride=stride) for start, size, stride in spans))])
 
 
 @rules_for("pad", "edge_padding_low interior_padding", takes_empty=True)
@@ -149,7 +149,7 @@ def pad(node: Node) -> list[Rule]:
     """Any dimension, with interior and negative padding; each device fetches the elements of its tile."""
     old, new = node.operands[0].shape, node.results[0].shape
     dims = zip(old, new, node.attributes["edge_padding_low"], node.attributes["interior_padding"])
-    spans = tuple(Span(0, size, low, dilation=holes + 1).clipped(0, total) for size, total, low, holes in dims)
+    spans = tuple(IndexSpan(0, size, low, dilation=holes + 1).clipped(0, total) for size, total, low, holes in dims)
     padding = [Piece(1, whole_box(new))] if old else []
     return splice_rule(node, [*padding, Piece(0, spans)])
 
@@ -159,7 +159,7 @@ def concatenate(node: Node) -> list[Rule]:
     """Any dimension; each device fetches the elements of its tile. Slices and pads that feed it are not built."""
     dim, at, pieces = node.attributes["dimension"], 0, []
     for i, value in enumerate(node.operands):
-        pieces.append(Piece(i, tuple(Span(0, size, at if d == dim else 0) for d, size in enumerate(value.shape))))
+        pieces.append(Piece(i, tuple(IndexSpan(0, size, at if d == dim else 0) for d, size in enumerate(value.shape))))
         at += value.shape[dim]
     return splice_rule(node, pieces)
 
@@ -205,7 +205,7 @@ def fuse_splices(body: Region, book: RuleBook) -> None:
             node.rules = book.shared(node, splice_rule(node, scalars_first))
 
 
-def _read_through(value: Value, piece: Piece, source: Node | None) -> Iterator[tuple[Value, tuple[Span, ...]]]:
+def _read_through(value: Value, piece: Piece, source: Node | None) -> Iterator[tuple[Value, tuple[IndexSpan, ...]]]:
     """A piece of `value`, as pieces of the operands of the splice `source` that made it."""
     if source is None or not isinstance(inner := source.rules[0], SpliceRule):
         yield value, piece.spans

@@ -11,7 +11,7 @@ from dtensor_dialect._jaxlib import ir
 from ....emit.local import along, shape_of
 from ....planners.window import ceil_div
 from ...rules.rule import Halo
-from ...rules.splice import Piece, ReverseRule, Span, SpliceRule
+from ...rules.splice import IndexSpan, Piece, ReverseRule, SpliceRule
 from ..site import Site
 
 
@@ -47,10 +47,12 @@ def emit_splice(site: Site, rule: SpliceRule) -> Sequence[ir.Value]:
     return [b.broadcast(background, shape, []) if result is None else result]
 
 
-def _sharded_part(site: Site, x: ir.Value, spans: Sequence[Span], halos: list[Halo], fill: ir.Value | None) -> ir.Value:
+def _sharded_part(
+    site: Site, x: ir.Value, spans: Sequence[IndexSpan], halos: list[Halo], fill: ir.Value | None
+) -> ir.Value:
     """The piece, in place along the sharded dimensions and only cut out along the others."""
     b, axes, zeros, ones = site.b, site.choice.axes, [0] * len(spans), [1] * len(spans)
-    cuts = [Span(0, n) if a else span for a, n, span in zip(axes, shape_of(x), spans)]
+    cuts = [IndexSpan(0, n) if a else span for a, n, span in zip(axes, shape_of(x), spans)]
     x = b.slice(x, [cut.start for cut in cuts], [cut.length for cut in cuts], [cut.stride for cut in cuts])
     for halo in halos:
         d, span, tile = halo.dim, spans[halo.dim], site.shape[halo.dim]
