@@ -162,3 +162,29 @@ def test_auto_shard_leaves_the_parts_where_they_are():
     text = module("%r = stablehlo.add %u, %u : tensor<4xf32>", result='[{}], unreduced={"x"}')
     plan = dtensor_lower.auto_shard(text)
     assert plan.bytes_per_device == 0 and collectives(str(plan.module)) == []
+
+
+def test_zeros_leave_unreduced_if_declared_so():
+    text = module("%r = stablehlo.constant dense<0.0> : tensor<4xf32>", "[{}]", '[{}], unreduced={"x"}')
+    assert "unreduced" in partitioned(text) and on_devices(text, [1] * 4, [1] * 4) == [[0] * 4] * 2
+
+
+def test_an_op_on_parts_does_not_run_on_one_device_alone():
+    text = hlo("""a = f32[6] parameter(0), sharding={maximal device=2}
+        u = f32[6,8] parameter(1), sharding={unreduced}
+        ROOT r = f32[8] dot(a, u), lhs_contracting_dims={0}, rhs_contracting_dims={0}, sharding={unreduced}""")
+    assert_right(text, num_partitions=3)
+
+
+def test_parts_are_summed_before_a_manual_region_whose_axes_cut_across_theirs():
+    text = """sdy.mesh @m = <["x"=2, "y"=3]>
+        sdy.mesh @other = <["x"=2, "y"=3], device_ids=[0, 1, 3, 2, 4, 5]>
+        func.func @main(%u: tensor<2x4xf32> {sdy.sharding = #sdy.sharding<@other, [{}, {}], unreduced={"x"}>})
+            -> (tensor<1x4xf32> {sdy.sharding = #sdy.sharding<@m, [{}, {}], unreduced={"x"}>}) {
+          %r = sdy.manual_computation(%u) in_shardings=[<@m, [{"x"}, {}]>]
+              out_shardings=[<@m, [{}, {}], unreduced={"x"}>] manual_axes={"x"} (%row: tensor<1x4xf32>) {
+            sdy.return %row : tensor<1x4xf32>
+          } : (tensor<2x4xf32>) -> tensor<1x4xf32>
+          return %r : tensor<1x4xf32> }"""
+    a, b = [[1] * 4, [2] * 4], [[10] * 4, [20] * 4]
+    assert on_devices(text, a, a, b, a, b, b) == [[[11] * 4]] * 3 + [[[22] * 4]] * 3

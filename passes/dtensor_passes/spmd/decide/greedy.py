@@ -182,7 +182,9 @@ def _candidates(decision: Decision, held: list[list[Sharding]]) -> Iterator[Choi
                 yield coarsened(choice, held)
             yield choice
     whole = unsplit(node, node.rules[0])
-    for owner in dict.fromkeys(s.owner for s in everyone if s.owner is not None and not whole.rule.pinned):
+    if whole.rule.pinned or manual:  # Devices hold unrelated data, so no one of them can work for the others.
+        return
+    for owner in dict.fromkeys(s.owner for s in everyone if s.owner is not None):
         operands, results = (
             tuple(sharding.with_partial(())._replace(owner=owner) for sharding in side)
             for side in (whole.operands, whole.results)

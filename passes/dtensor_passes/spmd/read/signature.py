@@ -59,6 +59,8 @@ class Signature:
             value.bind(self._closed(value, found, attributes[SDY]))
         else:
             value.bind(found.sharding)
+        if value.sharding.partial:  # Rebuilt zeros would be valid parts, but would not be declared as such.
+            value.depth = 0
 
     def _closed(self, value: Value, written: Annotation, propagated: ir.Attribute) -> Sharding:
         """The written sharding, with the axes that propagation has added to its open dimensions."""

@@ -191,7 +191,7 @@ class _Rewriter:
         declared = _declared(result)
         if declared and declared.reduction != kind.reduction:
             return None, ()
-        if set(kind.axes) & set(result.sharding.manual if node.name == ENTER else ()):
+        if node.name == ENTER and not ax.independent(kind.axes + result.sharding.manual):
             return None, ()  # The region takes the parts, or their sum, by its own border.
         linear = next((some for some in linear_operands(node, kind.reduction) if set(held) <= set(some)), ())
         types = (node.operands[i].tensor.dtype for i in linear)
