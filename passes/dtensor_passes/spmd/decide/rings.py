@@ -161,6 +161,8 @@ def _only_dim(step: Step, kind: str) -> int | None:
 
 def _can_loop(rule: Rule, choice: Choice, factor: int) -> bool:
     """The factor must be whole so far, and a block must need no traffic of its own."""
+    if rule.has_effects:  # They would happen once for each block.
+        return False
     places = [(i, d, dim) for i, dims in enumerate(rule.operands + rule.results) for d, dim in enumerate(dims)]
     plain = all(len(dim) == 1 and (i, d) not in rule.elastic for i, d, dim in places if factor in dim)
     is_pending = any(sharding.partial for sharding in choice.operands)

@@ -19,6 +19,8 @@ _RULE = "sdy.sharding_rule"
 
 def attach_registered_rule(op: ir.Operation) -> None:
     """A rule that stays on the op is marked as custom, or Shardy would drop it after propagating."""
+    if not len(op.operands) or not len(op.results):  # Shardy has no notation for it, and nothing to propagate across.
+        return
     if registered := Registered.of(op.name, OpAttributes(op, {})):
         try:
             operands, results = _shapes(op.operands), _shapes(op.results)
