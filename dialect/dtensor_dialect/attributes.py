@@ -77,14 +77,21 @@ def _body(attribute: Any, name: str, mnemonic: str) -> str:
     return data[len(mnemonic) + 1 : -1]
 
 
+def is_complex_constant(op: ir.Operation) -> bool:
+    """The bindings cannot hand out the value of such an op: asking for it raises, or even aborts."""
+    if op.name not in _CONSTANTS or not len(op.results):
+        return False
+    return isinstance(getattr(op.results[0].type, "element_type", None), ir.ComplexType)
+
+
 def constant_of(value: ir.Value) -> ir.Attribute | None:
-    """The attribute that a value is a constant of, looking through `tf.Identity`."""
+    """The attribute that a real value is a constant of, looking through `tf.Identity`."""
     seen = set()
     while isinstance(value, ir.OpResult) and value not in seen:
         seen.add(value)
         op = value.owner.operation
         if op.name in _CONSTANTS:
-            return op.attributes.get("value")
+            return None if is_complex_constant(op) else op.attributes.get("value")
         if op.name != "tf.Identity" or not len(op.operands):
             break
         value = op.operands[0]

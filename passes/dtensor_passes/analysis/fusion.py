@@ -15,6 +15,7 @@ from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from dtensor_dialect._jaxlib import ir
+from dtensor_dialect.attributes import is_complex_constant
 from dtensor_dialect.walk import all_ops
 
 from .flops import MATMULS
@@ -153,7 +154,7 @@ def _distinct_ops(block: ir.Block) -> Iterator[tuple[ir.Operation, str, list[ir.
         name = op.name
         inputs = [replaced.get(value, value) for value in (op.operands if name in _FUSING else _inputs(op))]
         reducer = [inner.name for inner in all_ops(op)[:-2]] if name in _REDUCTIONS else []
-        if name in _FUSED or (len(reducer) == 1 and len(op.results) == 1):
+        if (name in _FUSED and not is_complex_constant(op)) or (len(reducer) == 1 and len(op.results) == 1):
             result, attributes = op.result, op.attributes
             key = name, *reducer, result.type, *inputs, *[attributes[attribute] for attribute in attributes]
             if (first := firsts.setdefault(key, result)) is not result:

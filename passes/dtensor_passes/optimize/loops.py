@@ -98,19 +98,20 @@ def _sink(program: CollectiveProgram, loop: ir.Operation, index: int, term: Redu
     if _is_zero(start):
         return
     # The start may differ between devices and counts once, so it stays outside.
-    element = start.type.element_type
-    zero = (
-        "0"
-        if isinstance(element, ir.IntegerType)
-        else "(-0.0, -0.0)"
-        if isinstance(element, ir.ComplexType)
-        else "-0.0"
-    )
-    zeros = ir.Attribute.parse(f"dense<{zero}> : {start.type}")
-    loop.operands[index] = _create("tf.Const" if tf else "stablehlo.constant", start.type, [], loop, value=zeros).result
+    loop.operands[index] = _zeros_before(loop, start.type)
     total = _create("tf.AddV2" if tf else "stablehlo.add", start.type, [start, op.result], op)
     total.move_after(op)
     op.result.replace_all_uses_except(total.result, total)
+
+
+def _zeros_before(loop: ir.Operation, type_: ir.RankedTensorType) -> ir.Value:
+    """What leaves every term as it is. Among floats, that is the negative zero."""
+    tf, element = loop.name.startswith("tf."), type_.element_type
+    if isinstance(element, ir.ComplexType):  # The bindings cannot hold its attribute.
+        part = _zeros_before(loop, ir.RankedTensorType.get(type_.shape, element.element_type, loc=loop.location))
+        return _create("tf.Complex" if tf else "stablehlo.complex", type_, [part, part], loop).result
+    zeros = ir.Attribute.parse(f"dense<{'0' if isinstance(element, ir.IntegerType) else '-0.0'}> : {type_}")
+    return _create("tf.Const" if tf else "stablehlo.constant", type_, [], loop, value=zeros).result
 
 
 def _create(name: str, type_: ir.Type, operands: list[ir.Value], before: ir.Operation, **attrs: object) -> ir.Operation:

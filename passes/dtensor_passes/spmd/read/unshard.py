@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from dtensor_dialect._jaxlib import ir
+from dtensor_dialect.attributes import is_complex_constant
 from dtensor_dialect.walk import all_ops, ops_named
 
 from .annotations import BUDGETED, CHOICE, HLO, PLANNED, SDY, WRITTEN
@@ -41,13 +42,12 @@ def is_constraint(op: ir.Operation) -> bool:
 
 def plain_constant(op: ir.Operation, ip: ir.InsertionPoint) -> ir.Value:
     """A `stablehlo.constant` like a constant of any dialect."""
-    if not isinstance(op.result.type.element_type, ir.ComplexType):
+    # The bindings cannot hand out a dense attribute of complex numbers, so that goes through text.
+    text = op.get_asm(print_generic_op_form=True, use_local_scope=True) if is_complex_constant(op) else ""
+    if not (literal := re.search(r"value = (dense<[^>]*>)", text)):
         value = {"value": op.attributes["value"]}
         return ir.Operation.create("stablehlo.constant", [op.result.type], [], value, loc=op.location, ip=ip).result
-    # The bindings cannot hand out a complex attribute, so it goes through text.
-    literal = re.search(r"dense<[^>]*>", op.get_asm(print_generic_op_form=True, use_local_scope=True))
-    assert literal
-    parsed = ir.Operation.parse(f"stablehlo.constant {literal[0]} : {op.result.type}", context=op.context)
+    parsed = ir.Operation.parse(f"stablehlo.constant {literal[1]} : {op.result.type}", context=op.context)
     parsed.operation.location = op.location
     ip.insert(parsed)
     return parsed.result
