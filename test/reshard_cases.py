@@ -94,6 +94,15 @@ def random_case(rng, devices, flavour):
 FLAVOURS = ("even", "uneven", "orders", "partial", "single", "manual")
 
 
+def lower_bound(case):
+    """The most bytes that a device lacks."""
+    lacking = []
+    for old, new in zip(*(sharding.boxes(case.shape) for sharding in case.shardings)):
+        held = math.prod(max(0, min(a.stop, b.stop) - max(a.start, b.start)) for a, b in zip(old, new))
+        lacking.append(4 * (math.prod(side.stop - side.start for side in new) - held))
+    return max(lacking)
+
+
 def module_of(cases, mesh: Mesh):
     """A function with an argument and a result for each case."""
 

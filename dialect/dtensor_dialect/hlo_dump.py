@@ -43,7 +43,7 @@ class Respelling:
                     line = _NAMED_GROUPS.sub(_tabulated, _NAMED_SHARDING.sub(self._stand_in, line))
                 if " compare(" in line:
                     line = line.replace(", order=TOTAL", ", type=TOTALORDER")
-                if " topk(" in line:  # An older XLA's is always stable.
+                if " topk(" in line:  # jaxlib 0.10 lacks the attribute; its top-k is always stable.
                     line = re.sub(r", is_stable=\w+", "", line)
                 lines[index] = self._with_elements(line) if "#" in line else line
             except ValueError as error:

@@ -21,7 +21,18 @@ def test_every_option_of_the_partitioner_is_described():
     ] == []
 
 
-def test_links_lead_to_files():
-    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
-    links = [(page, link) for page in pages for link in re.findall(r"\]\(([\w./-]+)(?:#[\w-]+)?\)", page.read_text())]
-    assert links and [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)", page.read_text())
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def test_links_lead_to_files_and_headings():
+    pages, broken = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")], []
+    links = [
+        (page, *link) for page in pages for link in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text())
+    ]
+    for page, path, anchor in links:
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append((page.name, path, anchor))
+    assert links and broken == []

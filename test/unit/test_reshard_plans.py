@@ -15,7 +15,7 @@ from dtensor_passes.planners.exchange import Want, plan_exchange
 from dtensor_passes.planners.links import Level, Link
 from dtensor_passes.planners.reshard import plan_reshard
 from dtensor_passes.planners.topology import TimeModel, Topology
-from reshard_cases import FLAVOURS, Case, module_of, random_case
+from reshard_cases import FLAVOURS, Case, lower_bound, module_of, random_case
 
 
 def run(case, rng):
@@ -30,15 +30,6 @@ def run(case, rng):
 
 def larger_shard(case):
     return max(math.prod(sharding.shard_shape(case.shape)) for sharding in case.shardings)
-
-
-def lower_bound(case):
-    """The most bytes that a device lacks."""
-    lacking = []
-    for old, new in zip(*(sharding.boxes(case.shape) for sharding in case.shardings)):
-        held = math.prod(max(0, min(a.stop, b.stop) - max(a.start, b.start)) for a, b in zip(old, new))
-        lacking.append(4 * (math.prod(side.stop - side.start for side in new) - held))
-    return max(lacking)
 
 
 @pytest.mark.parametrize("flavour", FLAVOURS)

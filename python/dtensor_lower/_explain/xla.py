@@ -24,7 +24,11 @@ _TIMEOUT = 600
 def against_xla(module: ir.Module, devices: int, by_shardy: bool) -> Xla:
     if not 1 < devices <= MAX_RUN_DEVICES:
         raise Error(f"comparing with XLA needs 2 to {MAX_RUN_DEVICES} devices, but the program has {devices}")
-    kernels = kernels_of(parse(partitioned_by_xla(module, devices, by_shardy), "<XLA's program>"))
+    return traffic_of(parse(partitioned_by_xla(module, devices, by_shardy), "<XLA's program>"))
+
+
+def traffic_of(per_device: ir.Module) -> Xla:
+    kernels = kernels_of(per_device)
     by_kind = totals(pair for kernel in kernels for pair in _fused(kernel))
     return Xla(number(sum(by_kind.values())), number(sum(kernel.received for kernel in kernels)), by_kind)
 
