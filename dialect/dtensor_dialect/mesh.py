@@ -98,12 +98,14 @@ class Mesh:
         any_device = f"*{self.device_type}" if self.device_type else ""
         if self.local_devices or self.global_devices or self.ids != tuple(range(self.size)):
             fields += [",".join(map(str, ids)) for ids in (self.ids, self.local_ids)]
-            fields.append(",".join(self.local_devices) or any_device * (not self.global_devices))
+            fields.append(",".join(self.local_devices) or ("" if self.global_devices else any_device))
         else:
             fields.append(any_device)
         if self.global_devices:
             fields.append(",".join(self.global_devices))
-        return "|".join(fields + ["use_xla_spmd"] * self.use_xla_spmd)
+        if self.use_xla_spmd:
+            fields.append("use_xla_spmd")
+        return "|".join(fields)
 
 
 EMPTY_MESH = Mesh((), (), ())

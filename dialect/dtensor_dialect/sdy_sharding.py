@@ -85,7 +85,7 @@ class SdyMesh:
                 merged[-1] = (name, merged[-1][1], merged[-1][2] * axis.size)
             else:
                 merged.append((name, before, axis.size))
-        return ", ".join(quote(n) + f":({b}){s}" * (s < self.mesh.axis_size(n)) for n, b, s in merged)
+        return ", ".join(f"{quote(n)}:({b}){s}" if s < self.mesh.axis_size(n) else quote(n) for n, b, s in merged)
 
 
 @dataclass(frozen=True)

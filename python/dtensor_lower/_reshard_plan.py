@@ -52,7 +52,7 @@ class ReshardPlan:
         for number, step in enumerate(self.steps, 1):
             lines.append(f"  {number}. {step.action}: {step.bytes_per_device:,.0f} bytes")
             lines.append(f"     -> shards of {list(step.shard_shape)}, {step.sharding}")
-        count = f"{self.collectives} collective{'s' * (self.collectives != 1)}"
+        count = f"{self.collectives} collective{'' if self.collectives == 1 else 's'}"
         return "\n".join([*lines, f"{self.bytes_per_device:,.0f} bytes received per device, in {count}"])
 
 

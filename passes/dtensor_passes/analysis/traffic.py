@@ -132,7 +132,9 @@ def kernels_of(module: ir.Module) -> list[Kernel]:
             ]
         elif any(parts) and op.name in BRANCHES:
             worst = max(parts, key=lambda part: sum(k.received for k in part))
-            parts = [[k._replace(trips=k.trips * (part is worst), conditional=True) for k in part] for part in parts]
+            parts = [
+                [k._replace(trips=k.trips if part is worst else 0, conditional=True) for k in part] for part in parts
+            ]
         return [kernel for part in parts for kernel in part]
 
     return of_op(entry_of(module))

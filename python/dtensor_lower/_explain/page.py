@@ -53,7 +53,7 @@ def _table(table: Table, report: ReportFields) -> str:
     if not table.rows:
         return ""
     head = "".join(
-        f"<th{' class=figure' * isinstance(cell, Figure)}><button>{name}</button></th>"
+        f"<th{' class=figure' if isinstance(cell, Figure) else ''}><button>{name}</button></th>"
         for name, cell in zip(table.columns, table.rows[0])
     )
     rows = "\n".join(f"<tr>{''.join(_cell(cell, report) for cell in row)}</tr>" for row in table.rows)
@@ -100,7 +100,7 @@ def _drawing(index: int, tiling: Tiling, columns: int) -> str:
 def _memory(report: ReportFields) -> str:
     peak = report.peak_bytes
     bars = "".join(
-        f'<i{" class=peak" * (point.bytes == peak)} style="height:{point.bytes / (peak or 1):.1%}"'
+        f'<i{" class=peak" if point.bytes == peak else ""} style="height:{point.bytes / (peak or 1):.1%}"'
         f' title="{size(point.bytes).text} at {as_html(point.op)}, {as_html(point.location)}"></i>'
         for point in report.memory
     )

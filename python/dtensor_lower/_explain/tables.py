@@ -72,7 +72,7 @@ def heading(report: ReportFields) -> str:
 def summary(report: ReportFields) -> Iterator[tuple[str, str, str]]:
     """Each headline figure: its name, its value and a remark."""
     peak, count = max(report.memory, key=lambda point: point.bytes), len(report.collectives)
-    yield "received per device", size(report.bytes_per_device).text, f"in {count} collective{'s' * (count != 1)}"
+    yield "received per device", size(report.bytes_per_device).text, f"in {count} collective{'' if count == 1 else 's'}"
     if report.is_timed:
         exposed = _share(report.exposed_seconds, report.step_seconds).text
         yield "forecast step", duration(report.step_seconds).text, f"on {report.topology}; {exposed} is communication"
@@ -167,7 +167,8 @@ def as_text(report: ReportFields) -> str:
     for table in tables(report):
         if table.rows:
             lines += ["", table.title, *_aligned(table)]
-    lines += [""] * bool(report.notes) + report.notes
+    if report.notes:
+        lines += ["", *report.notes]
     return "\n".join(map(printable, lines))
 
 
