@@ -15,7 +15,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxlib.mlir import ir
 
-import dtensor_lower
+import dtensor_lower.jax
 from dtensor_dialect import hlo_sharding
 from dtensor_dialect.errors import diagnostics_to
 from dtensor_lower.runtime import shards, xla
@@ -213,6 +213,22 @@ def test_narrow_gradients_are_added_up_in_f32():
     program = Program(count, ((4,), "stage"), ((512,),), dtype=jnp.bfloat16)
     assert program.check(microbatches=512) == [(4, 512, 1)]
     assert Program(step(stacked(dense)), weights(), rows(), dtype=jnp.bfloat16).check(0.05) == [(4, 8, 1)] * 2
+
+
+def test_a_pipeline_in_bf16_is_as_close_to_f32_as_one_device_is():
+    @jax.checkpoint
+    def layer(x, w):
+        kept = jax.random.bernoulli(jax.random.key(0), 0.9, x.shape)
+        return x + jnp.where(kept, jnp.tanh(x @ w), 0)
+
+    gradient = jax.grad(lambda ws, x: jnp.mean(stacked(layer)(ws, x).astype(np.float32) ** 2))
+    program = Program(gradient, weights(8), rows(64, "other"), dtype=jnp.bfloat16)
+    arguments = jax.device_put(program.inputs, [program.on("stage"), program.on("other")])
+    pipelined = dtensor_lower.jax.jit(gradient, partition_options={"microbatches": 32})
+    assert pipelines_in(pipelined.lower(*arguments).as_text()) == [(4, 32, 1)] * 2
+    exact = jax.jit(gradient)(*(x.astype(np.float32) for x in program.inputs))
+    ours, unsharded = (np.linalg.norm(np.float32(x) - exact) for x in (pipelined(*arguments), *program.expected))
+    assert ours <= 1.25 * unsharded
 
 
 def test_gradients_are_reduced_over_the_data_axis_once():
