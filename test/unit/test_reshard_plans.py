@@ -6,10 +6,13 @@ import numpy as np
 import pytest
 
 import device_model
+from dtensor_dialect import axes as ax
 from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.mesh import Mesh
+from dtensor_dialect.sharding import Sharding
 from dtensor_passes.lowering import reshards
 from dtensor_passes.lowering.reshards import expand_reshards
+from dtensor_passes.planners import fetch
 from dtensor_passes.planners.cost import model_for
 from dtensor_passes.planners.exchange import Want, plan_exchange
 from dtensor_passes.planners.links import Level, Link
@@ -102,7 +105,7 @@ def perform(exchange, shards):
             message = np.full(step.elements, np.nan)
             if (sender := senders.get(receiver) if step.pairs else receiver) is not None:
                 block = next((block for block in step.blocks if sender in block.senders), step.blocks[0])
-                message[: math.prod(block.size)] = np.pad(shards[sender], block.padding)[
+                message[: math.prod(block.size)] = np.pad(shards[sender], block.padding or 0)[
                     box(block.read, block.size, sender)
                 ].ravel()
             for block in step.blocks:
@@ -146,3 +149,19 @@ def test_a_plan_for_hosts_with_slow_links_gives_the_right_shards(flavour, monkey
         assert outcome.received == pytest.approx(model.cost(plan.transfers).received, abs=0.1), case
         splits += any(getattr(step, "fast", ()) for step in plan.steps)
     assert splits or flavour in ("orders", "manual")
+
+
+def test_even_tiles_are_fetched_in_the_fewest_rounds_without_planning_each_piece(monkeypatch):
+    monkeypatch.delattr(fetch, "plan_exchange")
+    rng, whole = np.random.default_rng(0), np.arange(16 * 16).reshape(16, 16)
+
+    def tiling():
+        axes, (first, second) = rng.permutation(ax.strided(16, 16)).tolist(), sorted(rng.integers(0, 5, 2))
+        return Sharding(16, (tuple(axes[:first]), tuple(axes[first:second])))
+
+    for _ in range(100):
+        before, after = tiling(), tiling()
+        exchange = fetch.plan_fetch.__wrapped__(whole.shape, before, after)
+        assert (len(exchange.permuted), sum(exchange.permuted)) == fetch.least_to_fetch(whole.shape, before, after)
+        buffers = perform(exchange, [whole[box] for box in before.boxes(whole.shape)])
+        np.testing.assert_array_equal(buffers, [whole[box] for box in after.boxes(whole.shape)])

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import functools
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dtensor_dialect import axes as ax
+from dtensor_dialect.axes import Table
 from dtensor_dialect.sharding import Shape, Sharding
 
-from .exchange import Block, Exchange, Round, Want, plan_exchange
+from .exchange import Block, Column, Exchange, Round, Want, plan_exchange
 
 
 @functools.lru_cache(1024)
@@ -17,9 +22,11 @@ def plan_fetch(shape: Shape, before: Sharding, after: Sharding) -> Exchange:
     if not shape:  # A scalar has no dimension to mask along.
         return plan_fetch((1,), before._replace(dims=((),)), after._replace(dims=((),)))
     old, new = before.shard_shape(shape), after.shard_shape(shape)
-    within = all(b % a == 0 and held == b // a * n for a, b, held, n in zip(before.counts, after.counts, old, new))
-    if within and before.owner is None and after.owner is None and 0 not in shape:
-        return _from_one_tile_each(shape, before, after)
+    sizes = list(zip(before.counts, after.counts, old, new))
+    within = all(b % a == 0 and held == b // a * n for a, b, held, n in sizes)
+    aligned = before.is_even(shape) and after.is_even(shape) and all(max(a, b) % min(a, b) == 0 for a, b, _, _ in sizes)
+    if (within or aligned) and before.owner is None and after.owner is None and 0 not in shape:
+        return _in_equal_pieces(shape, before, after)
     tiles = [tile if before.owner in (None, device) else None for device, tile in enumerate(before.tiles())]
     wants = []
     for device, box in enumerate(after.boxes(shape)):
@@ -29,35 +36,70 @@ def plan_fetch(shape: Shape, before: Sharding, after: Sharding) -> Exchange:
     return plan_exchange(old, tiles, wants, new, realms, tight=True)
 
 
-def _from_one_tile_each(shape: Shape, before: Sharding, after: Sharding) -> Exchange:
-    """The usual case, for all devices at once: each new shard lies inside one old tile."""
-    devices, size, realm = before.devices, after.shard_shape(shape), before.manual + before.partial
-    # Old tiles are numbered realm by realm. Each device holds one, and needs the one that contains its new shard.
-    held, needed = ax.coordinates(realm + before.tiled, devices), ax.coordinates(realm, devices)
-    offsets, filled = np.zeros((len(shape), devices), np.int64), np.ones(devices, bool)
-    for d, (old, new) in enumerate(zip(before.counts, after.counts)):
-        tile = ax.coordinates(after.dims[d], devices)
-        needed, offsets[d] = needed * old + tile // (new // old), tile % (new // old) * size[d]
-        filled &= tile * size[d] < shape[d]
-    # The replicas of a tile take turns at serving those who need it.
-    holders = np.argsort(held, kind="stable").reshape(ax.count(realm + before.tiled), -1)
-    remote = np.flatnonzero(filled & (held != needed))
-    remote = remote[np.argsort(needed[remote], kind="stable")]
-    turn, replica = np.divmod(
-        np.arange(len(remote)) - np.searchsorted(needed[remote], needed[remote]), holders.shape[1]
-    )
-    local = np.flatnonzero(filled & (held == needed))
-    moves = [(local, local)] if len(local) else []  # (senders, receivers) of each round
-    moves += [(holders[needed[remote], replica][turn == t], remote[turn == t]) for t in range(turn.max(initial=-1) + 1)]
+class _Move(NamedTuple):
+    """One round: each sender's receiver, and for every device which piece of its new shard it would get."""
+
+    senders: Table
+    receivers: Table
+    pieces: Table
+
+
+def _in_equal_pieces(shape: Shape, before: Sharding, after: Sharding) -> Exchange:
+    """The usual case, for all devices at once: along each dimension, the tiles of one side lie inside the other's.
+
+    The coarser tiles of each dimension cut the tensor into cells. A new shard lies in one cell, and has one piece
+    from each old tile there.
+    """
+    devices, new, realm = before.devices, after.shard_shape(shape), before.manual + before.partial
+    size = tuple(map(min, before.shard_shape(shape), new))
+    grid = tuple(whole // part for whole, part in zip(new, size))
+    old_cell = new_cell = ax.coordinates(realm, devices)
+    own_piece, filled = np.zeros(devices, np.int64), np.ones(devices, bool)
+    offsets = np.zeros((len(shape), devices), np.int64)
+    for d, (old_count, new_count) in enumerate(zip(before.counts, after.counts)):
+        old_tile, new_tile = (ax.coordinates(sharding.dims[d], devices) for sharding in (before, after))
+        cells = min(old_count, new_count)
+        old_cell, own_piece = old_cell * cells + old_tile // grid[d], own_piece * grid[d] + old_tile % grid[d]
+        new_cell = new_cell * cells + new_tile // (new_count // cells)
+        offsets[d] = new_tile % (new_count // cells) * size[d]
+        filled &= new_tile * new[d] < shape[d]
 
     rounds, zeros = list[Round](), (0,) * devices
-    for senders, receivers in moves:
+    for senders, receivers, pieces in _moves(old_cell, new_cell, own_piece, math.prod(grid), filled):
         read, ends = np.repeat(offsets[:, receivers[:1]], devices, 1), np.zeros(devices, np.int64)
         read[:, senders], ends[receivers] = offsets[:, receivers], size[0]
-        keep = ((zeros, tuple(ends.tolist())), *((zeros, (n,) * devices) for n in size[1:])) if rounds else None
-        block = Block(size, (), tuple(map(tuple, read.tolist())), (zeros,) * len(shape), keep)
-        rounds.append(Round((block,), () if senders is local else tuple(zip(senders.tolist(), receivers.tolist()))))
-    return Exchange(size, tuple(rounds))
+        write = [index * part for index, part in zip(np.unravel_index(pieces, grid), size)]
+        keep = None
+        if rounds and len(receivers) < devices:
+            keep = ((zeros, tuple(ends.tolist())), *((zeros, (n,) * devices) for n in size[1:]))
+        block = Block(size, (), _columns(read), _columns(write), keep)
+        pairs = () if senders is receivers else tuple(zip(senders.tolist(), receivers.tolist()))
+        rounds.append(Round((block,), pairs))
+    return Exchange(new, tuple(rounds))
+
+
+def _moves(old_cell: Table, new_cell: Table, own_piece: Table, count: int, filled: NDArray[np.bool_]) -> list[_Move]:
+    """The devices of a cell start at different ones of its `count` pieces and go round, so no sender is asked twice."""
+    held, stays = old_cell * count + own_piece, old_cell == new_cell
+    holders = np.argsort(held, kind="stable").reshape(held.max() + 1, -1)
+    first = own_piece
+    if not stays.all():
+        first = np.argsort(np.argsort(new_cell, kind="stable")) % count
+    local = np.flatnonzero(filled & stays)
+    moves = [_Move(local, local, own_piece)] if len(local) else []
+    for step in range(count):
+        pieces = (first + step) % count
+        needed = new_cell * count + pieces
+        remote = np.flatnonzero(filled & (held != needed))
+        remote = remote[np.argsort(needed[remote], kind="stable")]
+        replica = np.arange(len(remote)) - np.searchsorted(needed[remote], needed[remote])
+        if len(remote):
+            moves.append(_Move(holders[needed[remote], replica], remote, pieces))
+    return moves
+
+
+def _columns(rows: Iterable[Table]) -> tuple[Column, ...]:
+    return tuple(tuple(row.tolist()) if row.any() else (0,) * len(row) for row in rows)
 
 
 def least_to_fetch(shape: Shape, before: Sharding, after: Sharding) -> tuple[int, int]:
