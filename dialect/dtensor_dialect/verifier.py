@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dtensor_dialect import tf_spelling
 from dtensor_dialect._jaxlib import ir, native_error
+from dtensor_dialect.collective import Collective
 from dtensor_dialect.errors import op_error, try_each
 from dtensor_dialect.reader import KINDS, RESHARDS, CollectiveReader
 from dtensor_dialect.walk import all_ops, ops_named
@@ -13,27 +14,36 @@ _KNOWN = sorted({*KINDS, *RESHARDS, *tf_spelling.OTHER_OPS})
 
 def verify(root: ir.Module | ir.Operation, lenient: bool = False) -> None:
     """Raises an `Error` with a located diagnostic for each invalid op. `lenient` is as for `CollectiveReader`."""
+    verify_natively(root)
+    verify_unregistered(all_ops(root), lenient)
+
+
+def verify_natively(root: ir.Module | ir.Operation) -> None:
+    """The first half of `verify`."""
     try:
         root.operation.verify()
     except ir.MLIRError as error:
         raise native_error(error, root.operation.location) from None
-    ops = all_ops(root)
-    names = [op.name for op in ops]
-    distinct = set(names)
+
+
+def verify_unregistered(ops: list[ir.Operation], lenient: bool = False) -> list[tuple[ir.Operation, Collective]]:
+    """The second half, for `all_ops` of a module. Gives the collectives, which it has had to read."""
+    distinct = {op.name for op in ops}
     if any(name.startswith(("tf.", "tf_device.")) for name in distinct):
         _check_dominance(ops)
-    ours = {name for name in distinct if name.lower().startswith(("dtensor.", "tf.dtensor"))}
-    reader = CollectiveReader(lenient)
-    try_each(lambda op: _verify_op(op, reader), (op for op, name in zip(ops, names) if name in ours))
+    names = {name for name in distinct if name.lower().startswith(("dtensor.", "tf.dtensor"))}
+    ours, reader = [op for op in ops if op.name in names] if names else [], CollectiveReader(lenient)
+    described = try_each(lambda op: _verify_op(op, reader), ours)
+    return [(op, collective) for op, collective in zip(ours, described) if collective]
 
 
-def _verify_op(op: ir.Operation, reader: CollectiveReader) -> None:
+def _verify_op(op: ir.Operation, reader: CollectiveReader) -> Collective | None:
     name = op.name
     if name in KINDS:
-        reader.read(op)
+        collective = reader.read(op)
         if len(op.regions):
             raise op_error(op, "takes no regions")
-        return
+        return collective
     try:
         if name == "dtensor.reshard":
             from dtensor_dialect import reshard
@@ -46,6 +56,7 @@ def _verify_op(op: ir.Operation, reader: CollectiveReader) -> None:
             raise ValueError(f"is unknown; {owner} has {', '.join(op for op in _KNOWN if op.startswith(prefix))}")
     except ValueError as error:
         raise op_error(op, str(error)) from None
+    return None
 
 
 def refuse_tensorflow_ops(module: ir.Module) -> None:
@@ -68,4 +79,7 @@ def _check_dominance(ops: list[ir.Operation]) -> None:
                     defined.add(value)
                 elif value not in defined and len(value.owner.operation.block.region.blocks) == 1:
                     raise op_error(op, f"uses operand #{index} before its definition")
-        defined.update(op.results)
+        if len(results := op.results) == 1:
+            defined.add(results[0])
+        else:
+            defined.update(results)

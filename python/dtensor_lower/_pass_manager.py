@@ -12,7 +12,7 @@ from typing import Any
 from dtensor_dialect._jaxlib import ir, names_as_text, native_error
 from dtensor_dialect.errors import Error, describe_location, op_error
 from dtensor_dialect.syntax import print_mlir
-from dtensor_dialect.verifier import verify
+from dtensor_dialect.verifier import verify, verify_natively
 from dtensor_passes.native import Native
 from dtensor_passes.pipeline import parse_pipeline
 from dtensor_passes.registry import Pass
@@ -85,7 +85,10 @@ class PassManager:
         presets = [isinstance(pass_, Preset) for _, pass_ in self._passes]
         with root.context, ir.Location.unknown(), names_as_text(root.operation.location):
             root.context.allow_unregistered_dialects = True
-            verify(root, lenient=any(presets[:1]))
+            if self._passes and getattr(self._passes[0][1], "verifies_unregistered", False):
+                verify_natively(root)  # The pass walks the module anyway, and does the other half itself.
+            else:
+                verify(root, lenient=any(presets[:1]))
             for index, (name, pass_) in enumerate(self._passes):
                 text_before = self._dumps.before_pass(name, root)
                 start = time.perf_counter()

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.collective import Collective
 from dtensor_dialect.errors import op_error, try_each, warn
-from dtensor_dialect.reader import KINDS, RESHARDS, CollectiveReader, find_collectives, is_tf_spelled
+from dtensor_dialect.reader import RESHARDS, find_collectives, is_tf_spelled
 from dtensor_dialect.tf_spelling import OTHER_OPS
-from dtensor_dialect.walk import all_ops, is_unused, ops_named
+from dtensor_dialect.verifier import verify_unregistered
+from dtensor_dialect.walk import all_ops, is_unused
 from dtensor_passes.emit.tensorflow import TfOps
 from dtensor_passes.lowering.calls import CallGraph, functions_around, main_function
 from dtensor_passes.lowering.registered import lower_with
@@ -49,6 +50,7 @@ class LowerCollectives:
     key_base: int = 0
     widen_bf16_above: int | None = None
     any_ring_order: bool = False
+    verifies_unregistered: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         if not 0 <= self.key_base < 1 << 31:
@@ -66,11 +68,12 @@ class LowerCollectives:
                 operand.owner.erase()
 
     def _with_reshards_expanded(self, module: ir.Module) -> Found:
-        ops, reader = ops_named(module, {*KINDS, *RESHARDS, *OTHER_OPS}), CollectiveReader()
-        for op in (op for op in ops if op.name in OTHER_OPS):
+        ops = all_ops(module)
+        found, names = verify_unregistered(ops), [op.name for op in ops]
+        for op in (op for op, name in zip(ops, names) if name in OTHER_OPS):
             warn(op.location, f"'{op.name}' op is left as it is; only TensorFlow's own DTensor passes handle it")
-        if not any(op.name in RESHARDS for op in ops):
-            return [(op, reader.read(op)) for op in ops if op.name in KINDS]
+        if set(names).isdisjoint(RESHARDS):
+            return found
         from dtensor_passes.lowering.reshards import expand_reshards
 
         expand_reshards(module, self._backend, self.nccl, self.gather)

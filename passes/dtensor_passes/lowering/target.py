@@ -57,7 +57,7 @@ class Target(abc.ABC):
         self.replace_results(results)
 
     def replace_results(self, results: list[ir.Value]) -> None:
-        for old, new in zip(self.op.results, results):
+        for new, old in zip(results, self.op.results):
             old.replace_all_uses_with(new if new.type == old.type else self.retyped(new, old.type))
         self.op.erase()
 
