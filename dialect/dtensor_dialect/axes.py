@@ -126,6 +126,11 @@ def _order(axis: Axis) -> tuple[int, int, bytes]:
 
 def ordered(axes: Iterable[Axis]) -> Axes:
     """A set of axes in its one canonical order, which is the mesh's for regular axes."""
+    return _ordered(tuple(axes))
+
+
+@functools.lru_cache(4096)
+def _ordered(axes: Axes) -> Axes:
     return tuple(sorted(set(axes), key=_order))
 
 

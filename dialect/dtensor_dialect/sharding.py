@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -48,16 +49,17 @@ class Sharding(NamedTuple):
         return tuple(map(ax.count, self.dims))
 
     def with_dim(self, dim: int, axes: Axes) -> Sharding:
-        return self._replace(dims=(*self.dims[:dim], axes, *self.dims[dim + 1 :]))
+        return Sharding(self.devices, (*self.dims[:dim], axes, *self.dims[dim + 1 :]), *self[2:])
 
     def with_partial(self, axes: Axes, reduction: str = "Add") -> Sharding:
-        return self._replace(partial=ax.ordered(axes), reduction=reduction if axes else "Add")
+        reduction = reduction if axes else "Add"
+        return Sharding(self.devices, self.dims, ax.ordered(axes), reduction, self.manual, self.owner)
 
     def shard_shape(self, shape: Sequence[int]) -> Shape:
-        return tuple(-(-size // ax.count(axes)) for size, axes in zip(shape, self.dims))
+        return tuple([-(-size // ax.count(axes)) if axes else size for size, axes in zip(shape, self.dims)])
 
     def is_even(self, shape: Sequence[int]) -> bool:
-        return all(size % ax.count(axes) == 0 for size, axes in zip(shape, self.dims))
+        return not any(map(operator.mod, shape, map(ax.count, self.dims)))
 
     def tiles(self) -> list[Shape]:
         """Each device's tile index along every dimension."""

@@ -6,7 +6,7 @@ import contextlib
 import gc
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.errors import Error, remark
@@ -90,6 +90,7 @@ class SpmdPartition:
     print_plan: bool = False
     pipeline: bool = True
     microbatches: int | None = None
+    verifies_unregistered: ClassVar[bool] = True
 
     def run(self, module: ir.Module) -> None:
         with module.operation.location, _collector_paused():

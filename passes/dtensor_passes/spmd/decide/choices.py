@@ -21,8 +21,12 @@ def make_choice(node: Node, rule: Rule, axes: Assignment, pending: Axes = ()) ->
     if rule.everywhere:
         partial = ax.complement(sum(axes, node.manual), node.results[0].sharding.devices)
     seen_by_operands = rule.mirror(axes) if rule.mirrored else axes
-    operands = [_tiled(dims, seen_by_operands, v.sharding) for v, dims in zip(node.operands, rule.operands)]
-    results = [_tiled(dims, axes, value.sharding) for value, dims in zip(node.results, rule.results)]
+    devices = node.results[0].sharding.devices
+    operands = [
+        _tiled(dims, seen_by_operands, devices, value.sharding.manual)
+        for value, dims in zip(node.operands, rule.operands)
+    ]
+    results = [_tiled(dims, axes, devices, value.sharding.manual) for value, dims in zip(node.results, rule.results)]
     if partial:
         for i in rule.linear if pending else ():
             operands[i] = operands[i].with_partial(pending)
@@ -34,8 +38,8 @@ def make_choice(node: Node, rule: Rule, axes: Assignment, pending: Axes = ()) ->
 
 
 @functools.lru_cache(1 << 16)
-def _tiled(dims: Dims, axes: Assignment, like: Sharding) -> Sharding:
-    return Sharding(like.devices, tuple([sum([axes[f] for f in factors], ()) for factors in dims]), manual=like.manual)
+def _tiled(dims: Dims, axes: Assignment, devices: int, manual: Axes) -> Sharding:
+    return Sharding(devices, tuple([sum([axes[f] for f in factors], ()) for factors in dims]), manual=manual)
 
 
 def unsplit(node: Node, rule: Rule) -> Choice:

@@ -102,7 +102,7 @@ class MoveTable:
 
     @property
     def estimate(self) -> Array:
-        return self._distances.matrix[self._sources[:, None], self._targets]
+        return self._distances.matrix.take(self._sources, 0).take(self._targets, 1)
 
     @functools.cached_property
     def held(self) -> Array:

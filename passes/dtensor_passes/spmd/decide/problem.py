@@ -132,11 +132,13 @@ class Problem:
     def _op(self, node: Node, scope: _Scope) -> None:
         """An annotated result is two values: the one that the op computes, and the one that its users get."""
         computed = [value.unbound() if value.bound else value for value in node.results]
-        self.of_node[node] = Decision(Kind.OP if node.rules else Kind.WHOLE, node, node.operands, computed, scope.runs)
-        self._add(self.of_node[node], scope, node.position)
-        for before, value in zip(computed, node.results):
-            if before is not value:
-                self._add(Decision(Kind.STATED, node, [before], [value], scope.runs), scope, node.position)
+        decision = Decision(Kind.OP if node.rules else Kind.WHOLE, node, node.operands, computed, scope.runs)
+        self.of_node[node] = decision
+        self._add(decision, scope, node.position)
+        if computed != node.results:
+            for before, value in zip(computed, node.results):
+                if before is not value:
+                    self._add(Decision(Kind.STATED, node, [before], [value], scope.runs), scope, node.position)
 
     def _control_flow(self, node: Node, scope: _Scope) -> None:
         end, is_loop = last_position(node), node.name == "stablehlo.while"
@@ -176,6 +178,8 @@ class Problem:
 
     def _use(self, decision: Decision, index: int, scope: _Scope, position: int, until: int = 0) -> None:
         value = decision.operands[index]
+        if value.depth:
+            return
         through: tuple[Node, ...] = ()
         while not value.depth and is_rebuilt(value):
             assert value.node
@@ -185,7 +189,7 @@ class Problem:
             return
         if scope.loop_ends:
             until = max([until, *scope.loop_ends[self._depths.get(value, 0) :][:1]])
-        use = Use(value, decision, index, through, scope.runs, position, max(position, until))
+        use = Use(value, decision, index, through, scope.runs, position, until if until > position else position)
         decision.uses.append(use)
         self.uses.setdefault(value, []).append(use)
 

@@ -7,6 +7,8 @@ every decision is made on its own. A higher effort looks further, and calls more
 from __future__ import annotations
 
 import functools
+import itertools
+import operator
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -18,6 +20,7 @@ from .lifetimes import Lifetime, Lifetimes
 from .problem import Decision, Kind, Problem, Use
 
 _SMALL, _RADIUS = 600, 3
+_as_result = operator.attrgetter("tensor", "sharding", "bound", "open", "uniform")
 
 
 class Net(NamedTuple):
@@ -58,7 +61,7 @@ class Repeats:
         found: dict[Hashable, Net] = {}
         for value, uses in self.problem.uses.items():
             decision, index = self.problem.origins[value]
-            key = decision.group, index, *[(u.decision.group, u.index, u.runs, _rules(u)) for u in uses]
+            key = decision.group, index, *[(u.decision.group, u.index, u.runs, u.through and _rules(u)) for u in uses]
             if net := found.get(key):
                 net.values.append(value)
             else:
@@ -67,7 +70,7 @@ class Repeats:
 
 
 def _rules(use: Use) -> Hashable:
-    return use.through and tuple([node.rules for node in use.through])
+    return tuple([node.rules for node in use.through])
 
 
 def _description(decision: Decision) -> Hashable:
@@ -77,7 +80,7 @@ def _description(decision: Decision) -> Hashable:
         decision.kind,
         (node.rules, node.pin, decision.is_fused) if decision.kind is Kind.OP else (node.name, node.owner),
         decision.runs,
-        *[(value.tensor, value.sharding, value.bound, value.open, value.uniform) for value in decision.results],
+        *map(_as_result, decision.results),
         *[(value.tensor, value.sharding.manual, value.depth and value.bound) for value in decision.operands],
     )
 
@@ -92,7 +95,7 @@ def _keys(problem: Problem, radius: int) -> list[Hashable]:
         for origin in [problem.origins[value]]
         for use in uses
     ]
-    sources, users, places = np.array(edges, np.int64).reshape(-1, 3).T
+    sources, users, places = np.fromiter(itertools.chain.from_iterable(edges), np.int64).reshape(-1, 3).T
     hashes, ports = _mixed(np.array(kinds, np.uint64)), _mixed(places.astype(np.uint64))
     for _ in range(radius):
         wider = _mixed(hashes)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from types import MappingProxyType
 
 from dtensor_dialect.sharding import Sharding
 
+from ...planners.cost import Cost
 from ..graph import COPY, Node, Region, Value
 from ..plan import Body, ComputeStep, Copy, Plan, RegionStep, WholeStep
 from ..rules.rule import Choice
@@ -28,6 +30,8 @@ class _Scheduler:
     def __init__(self, problem: Problem, chosen: Sequence[Choice], copies: Copies, rings: Rings | None) -> None:
         self._problem, self._chosen, self._copies, self._rings = problem, chosen, copies, rings
         self._in_rings: set[Node] = set()
+        self._costs: dict[int, Cost | None] = {}
+        """Of one run of an op, by its group."""
 
     def plan(self) -> Plan:
         graph, copies = self._problem.graph, self._copies
@@ -62,10 +66,10 @@ class _Scheduler:
                 self._whole(node)
 
     def _operands(self, node: Node, values: Sequence[Value], shardings: Sequence[Sharding]) -> tuple[Copy, ...]:
-        return tuple([self._copies.get(value, sharding, node) for value, sharding in zip(values, shardings)])
+        return tuple(map(self._copies.get, values, shardings, itertools.repeat(node)))
 
     def _results(self, node: Node, shardings: Sequence[Sharding]) -> tuple[Copy, ...]:
-        return tuple([self._copies.new(value, sharding) for value, sharding in zip(node.results, shardings)])
+        return tuple(map(self._copies.new, node.results, shardings))
 
     def _compute(self, node: Node) -> None:
         copies, decision = self._copies, self._problem.of_node[node]
@@ -76,7 +80,8 @@ class _Scheduler:
             self._settle(chain[-1], (), [ring.result])
             return
         operands, results = self._operands(node, node.operands, choice.operands), self._results(node, choice.results)
-        cost = copies.prices.running(decision, choice)
+        if (cost := self._costs.get(decision.group)) is None:
+            cost = self._costs[decision.group] = copies.prices.running(decision, choice)
         assert cost is not None
         copies.steps.append(ComputeStep(node, choice, operands, results, cost))
         self._settle(node, operands, results)

@@ -27,6 +27,8 @@ class Builder:
     def __init__(self, b: HloOps, wording: Wording, marked: list[PlanStep] | None = None) -> None:
         self._b, self._wording, self._marked = b, wording, marked
         self._values: dict[int, ir.Value] = {}
+        self._single_ops: dict[tuple[int, str, bool], ir.Operation] = {}
+        """An op that was built for each move that takes only one, by the move's id, its reason and `is_repeated`."""
 
     def body(self, body: Body, arguments: Sequence[ir.Value]) -> list[ir.Value]:
         """Builds at the current insertion point, and gives the values to return."""
@@ -72,9 +74,22 @@ class Builder:
         return results
 
     def _move(self, step: MoveStep, source: ir.Value) -> ir.Value:
+        """A model's layers repeat the same few moves, and copying an op is much quicker than building it."""
+        reason = self._wording.reason(step)
+        key = id(step.move), reason, step.is_repeated
+        if (known := self._single_ops.get(key)) is not None and known.operands[0].type == source.type:
+            op = known.clone(self._b.ip).operation
+            op.operands[0], op.location = source, self._b.loc
+            return op.result
+        x = self._build_move(step, source, reason)
+        if x != source and not isinstance(x.owner, ir.Block) and list(x.owner.operands) == [source]:
+            self._single_ops[key] = x.owner.operation
+        return x
+
+    def _build_move(self, step: MoveStep, source: ir.Value, reason: str) -> ir.Value:
         b, (route, thin, _, _) = self._b, step.move
         x = b.resize(source, [1 if d in thin else n for d, n in enumerate(shape_of(source))]) if thin else source
-        x = emit_reshard(b, x, route, self._wording.reason(step))
+        x = emit_reshard(b, x, route, reason)
         if step.is_repeated:
             _forbid_sharing(x, source)
         if thin:

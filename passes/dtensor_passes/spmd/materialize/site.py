@@ -36,10 +36,10 @@ class Site:
     def clone(self, operands: Sequence[ir.Value], shape: Sequence[int] | None = None, **attrs: Any) -> list[ir.Value]:
         """The original op on these operands. Its results are shards, or have `shape`."""
         node = self.node
-        types = [
-            v.tensor.shard(s) if shape is None else ir.RankedTensorType.get(list(shape), v.tensor.element)
-            for v, s in zip(node.results, self.choice.results)
-        ]
+        if shape is None:
+            types = [value.tensor.shard(sharding) for value, sharding in zip(node.results, self.choice.results)]
+        else:
+            types = [ir.RankedTensorType.get(list(shape), value.tensor.element) for value in node.results]
         return clone(node, self.b.ip, operands, types, attrs)
 
     def valid(self, operand: int, dim: int) -> tuple[int, Any]:
@@ -61,6 +61,8 @@ class Site:
         """The operands, with the reduction's identity in place of the padding of the reduced factors and `also`."""
         rule, found = self.choice.rule, list(self.operands)
         for i, x in enumerate(found):
+            if self.choice.operands[i].is_even(self.node.operands[i].shape):
+                continue
             if bounds := {d: self.valid(i, d) for d in self.padded_dims(i, rule.reduced | also)}:
                 found[i] = self.b.masked(x, bounds, identity(rule.reduction, element_of(x)))
         return found
@@ -112,7 +114,11 @@ def clone(
     node: Node, ip: ir.InsertionPoint, operands: Sequence[ir.Value], types: Sequence[ir.Type], attrs: dict[str, Any]
 ) -> list[ir.Value]:
     """The node's op without its annotations, on other operands, with other result types and some other attributes."""
-    op = node.op.clone(ip)
+    op = node.op
+    is_bare = node.name.startswith("stablehlo.") and len(op.attributes) == len(node.annotations) and not len(op.regions)
+    if is_bare and len(types) == 1:  # as most ops are; building one is quicker than editing a copy
+        return [ir.Operation.create(op.name, types, operands, attrs, loc=op.location, ip=ip).result]
+    op = op.clone(ip)
     inputs, outputs, attributes = op.operands, op.results, op.attributes
     for i, x in enumerate(operands):
         inputs[i] = x

@@ -39,6 +39,8 @@ class FlatFunction:
     """All but those in manual regions."""
     nodes: dict[ir.Operation, Node]
     """All but those of constraints."""
+    module: ir.Operation
+    """The working copy of the module. Its ops are freed with it, whoever still refers to them."""
 
 
 def read_flat(module: ir.Module, devices: int | None) -> tuple[Prepared, list[FlatFunction]]:
@@ -50,7 +52,7 @@ def read_flat(module: ir.Module, devices: int | None) -> tuple[Prepared, list[Fl
         reader = Reader(prepared, RuleBook())
         body = reader.function(function)
         nodes = {node.op: node for node in body.walk() if node.name != COPY}
-        functions.append(FlatFunction(function, body, prepared.annotations, reader.scope, nodes))
+        functions.append(FlatFunction(function, body, prepared.annotations, reader.scope, nodes, prepared.module))
     return prepared, functions
 
 

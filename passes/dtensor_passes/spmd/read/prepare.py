@@ -11,7 +11,7 @@ from dtensor_dialect._jaxlib import ir, native_pipeline, run_native
 from dtensor_dialect.errors import Error, op_error
 from dtensor_dialect.replica_groups import GROUPED, tabulate_replica_groups
 from dtensor_dialect.sharding import Shape
-from dtensor_dialect.verifier import refuse_tensorflow_ops
+from dtensor_dialect.verifier import refuse_tensorflow_ops, verify_unregistered
 from dtensor_dialect.walk import all_ops
 
 from ...planners.factors import Factors, FactorTable, factors_text
@@ -24,6 +24,7 @@ from .shardy_rules import attach_ragged_rule, attach_registered_rule
 from .unshard import as_dict
 
 BROADCAST = "broadcast_dimensions"
+_LIFTING = "sdy-lift-inlined-meshes"
 _PROPAGATION = "sdy-user-priority-propagate"
 _FIRST_OF_EXPORT = "sdy-sharding-constraint-to-reshard"
 _LATER_IN_EXPORT = ("sdy-update-non-divisible", "sdy-close-shardings", "sdy-insert-explicit-reshards")
@@ -43,7 +44,8 @@ def prepare(original: ir.Module, devices: int | None, propagate: bool = True) ->
     ops = all_ops(module)
     names = [op.name for op in ops]
     check_calls(ops, names)
-    if any(name.startswith("tf") for name in set(names)):
+    if any(name.lower().startswith(("tf", "dtensor.")) for name in set(names)):
+        verify_unregistered(ops)
         refuse_tensorflow_ops(original)
     if any(map(is_rewritten, set(names))):
         normalize(module)
@@ -60,11 +62,14 @@ def prepare(original: ir.Module, devices: int | None, propagate: bool = True) ->
         _attach_rules(by_name)
         for op in by_name["stablehlo.broadcast_in_dim"] if propagate else ():
             _disguise_as_reshape(op)
-        run_native(module, "sdy-lift-inlined-meshes", verify=False)
+        run_native(module, _LIFTING, verify=False)
     # Lifting names the inline meshes, but also drops duplicates to which the marks still refer.
     symbols = (view.operation for source in (original.operation, module) for view in source.regions[0].blocks[0])
     annotations = Annotations(module, [op for op in symbols if op.name == "sdy.mesh"], texts, devices)
     if by_shardy and propagate:
+        if "sdy.sharding_group" not in by_name:
+            # Shardy gives each user its own copy of a constant tensor again, but fewer scalars are left to visit.
+            run_native(module, "func.func(sdy-constant-or-scalar-merger)", verify=False)
         run_native(module, _shardy_propagation(module), verify=False)
     elif propagate and any(hlo_sharding.group_of(text) is not None for text in texts):
         add_sharding_groups(module)
@@ -180,7 +185,8 @@ def _shardy_propagation(module: ir.Operation) -> str:
     Equal ops are then merged. XLA would merge them later, so a plan must know how long their one result lives.
     """
     whole = str(native_pipeline("sdy-propagation-pipeline", module.context))
-    kept, found, _ = whole.replace(",sdy-save-module", "").partition(f",func.func({_FIRST_OF_EXPORT}")
+    whole = whole.replace(",sdy-save-module", "").replace(f",{_LIFTING}", "")  # The meshes are lifted already.
+    kept, found, _ = whole.partition(f",func.func({_FIRST_OF_EXPORT}")
     if not found or _PROPAGATION not in kept or any(name in kept for name in _LATER_IN_EXPORT):
         advice = "install a jaxlib that dtensor-lower supports"
         raise Error(f"Shardy's pipeline is not the one that is known here; {advice}", module.location)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from dtensor_dialect import axes as ax
@@ -53,25 +53,6 @@ class Reader:
         self._combiners: dict[ir.Operation, tuple[str | None, ...]] = {}
         self._depth = 0
         self._groups: dict[int, Value] = {}
-        self._special = {
-            "func.call": self._call,
-            "stablehlo.while": self._control,
-            "stablehlo.case": self._control,
-            "stablehlo.if": self._control,
-            "stablehlo.tuple": self._tuple,
-            "stablehlo.get_tuple_element": self._tuple,
-            "stablehlo.send": self._transfer,
-            "stablehlo.recv": self._transfer,
-            "stablehlo.outfeed": self._outfeed,
-            "stablehlo.custom_call": self._custom_call,
-            "sdy.manual_computation": self._manual_computation,
-            "sdy.replicated_to_unreduced": self._constraint,
-            "sdy.sharded_to_unreduced": self._constraint,
-            "sdy.sharding_group": self._sharding_group,
-            **dict.fromkeys(
-                ("sdy.sharding_constraint", "sdy.reshard", "sdy.propagation_barrier", "mhlo.copy"), self._constraint
-            ),
-        }
 
     def function(self, function: ir.Operation) -> Region:
         """An entry function. Each result is a copy that has the sharding it must leave in."""
@@ -122,11 +103,11 @@ class Reader:
         if self._depth > MAX_REGION_DEPTH:
             raise op_error(ops[0], f"is past the limit of regions and calls nested {MAX_REGION_DEPTH} deep")
         for op in ops[:-1]:
-            inputs, outputs = op.operands, op.results
-            operands = [scope[inputs[i]] for i in range(len(inputs))]
+            outputs = op.results
+            operands = [scope[value] for value in op.operands]
             try:
-                special = self._special.get(op.name)
-                results = special(op, operands, scope) if special else self._plain(op, operands)
+                special = _SPECIAL.get(op.name)
+                results = special(self, op, operands, scope) if special else self._plain(op, operands)
             except ValueError as error:
                 raise op_error(op, str(error)) from None
             for i, result in enumerate(results):
@@ -137,12 +118,11 @@ class Reader:
     def _plain(self, op: ir.Operation, operands: list[Tree]) -> list[Tree]:
         name = op.name
         node = Node("stablehlo.constant" if name in ("sdy.constant", "arith.constant") else name, op, operands)
-        outputs = op.results
         if name == "stablehlo.custom_call":
-            trees = [self._tree(result.type, node) for result in outputs]
+            trees = [self._tree(type_, node) for type_ in op.results.types]
             node.operands, node.results = flatten(operands), flatten(trees)
         else:
-            trees = node.results = [self._value(outputs[i].type, node) for i in range(len(outputs))]
+            trees = node.results = [self._value(type_, node) for type_ in op.results.types]
         if len(op.regions):
             if op not in self._combiners:
                 self._combiners[op] = read_combiners(op)
@@ -202,20 +182,21 @@ class Reader:
         if attr is None:
             return trees
         found = iter(self.annotations.read(attr, _ranks(flatten(trees)), self.manual))
+        return [self._bound(op, tree, found, open_dims) for tree in trees]
 
-        def bound(tree: Tree) -> Tree:
-            if isinstance(tree, list):
-                return [bound(child) for child in tree]
-            annotation = next(found)
-            if annotation and open_dims is not None:
-                annotation = annotation._replace(open_dims=open_dims)
-            if not annotation or tree.tensor.element is None:
-                return tree
-            all_open = tree.shape and len(annotation.open_dims) == len(tree.shape)
-            says_nothing = all_open and not annotation.sharding.partial
-            return tree if says_nothing and self.by_shardy else self._copy(op, tree, annotation)
-
-        return [bound(tree) for tree in trees]
+    def _bound(
+        self, op: ir.Operation, tree: Tree, found: Iterator[Annotation | None], open_dims: frozenset[int] | None
+    ) -> Tree:
+        if isinstance(tree, list):
+            return [self._bound(op, child, found, open_dims) for child in tree]
+        annotation = next(found)
+        if annotation and open_dims is not None:
+            annotation = annotation._replace(open_dims=open_dims)
+        if not annotation or tree.tensor.element is None:
+            return tree
+        all_open = tree.shape and len(annotation.open_dims) == len(tree.shape)
+        says_nothing = all_open and not annotation.sharding.partial
+        return tree if says_nothing and self.by_shardy else self._copy(op, tree, annotation)
 
     def _written(self, attributes: Any) -> ir.Attribute | None:
         """The annotation in an op's or argument's attributes, unless propagation put it there."""
@@ -375,6 +356,28 @@ class Reader:
             result.bind(outside.sharding)
         self.nodes.append(border(self.rules, LEAVE, op, value, result, result.sharding, manual))
         return result
+
+
+_SPECIAL: dict[str, Callable[[Reader, ir.Operation, list[Tree], Scope], list[Tree]]] = {
+    "func.call": Reader._call,
+    "stablehlo.while": Reader._control,
+    "stablehlo.case": Reader._control,
+    "stablehlo.if": Reader._control,
+    "stablehlo.tuple": Reader._tuple,
+    "stablehlo.get_tuple_element": Reader._tuple,
+    "stablehlo.send": Reader._transfer,
+    "stablehlo.recv": Reader._transfer,
+    "stablehlo.outfeed": Reader._outfeed,
+    "stablehlo.custom_call": Reader._custom_call,
+    "sdy.manual_computation": Reader._manual_computation,
+    "sdy.replicated_to_unreduced": Reader._constraint,
+    "sdy.sharded_to_unreduced": Reader._constraint,
+    "sdy.sharding_group": Reader._sharding_group,
+    **dict.fromkeys(
+        ("sdy.sharding_constraint", "sdy.reshard", "sdy.propagation_barrier", "mhlo.copy"), Reader._constraint
+    ),
+}
+"""How to read the ops that do not become one plain node."""
 
 
 def _ranks(values: Sequence[Value]) -> tuple[int, ...]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -24,6 +25,7 @@ class Family(NamedTuple):
 FAMILIES: dict[str, Family] = {}
 """By op name; custom calls are `@target`, and `@` stands for all ops that have no family."""
 
+_tensor = operator.attrgetter("tensor")
 _STRUCTURE = (
     "builtin.",
     "func.",
@@ -79,8 +81,7 @@ class RuleBook:
             return ()
         if family.attributes is None:
             return self.shared(node, self._build(family, node))
-        key: list[Hashable] = [family, node.reducers, len(node.operands)]
-        key += [value.tensor for value in node.operands + node.results]
+        key: list[Hashable] = [family, node.reducers, len(node.operands), *map(_tensor, node.operands + node.results)]
         if family.attributes:
             key += map(node.attributes.get, family.attributes)
         rules = self._known.get(frozen := tuple(key))
