@@ -26,6 +26,8 @@ def auto_shard(
     mixed_mesh: bool = True,
     split_batch: bool = False,
     batch_axis: str | None = None,
+    pipeline: bool = True,
+    microbatches: int | None = None,
 ) -> ShardingPlan:
     """`--auto-shard` on a copy of the program. The keywords are its options.
 
@@ -41,7 +43,8 @@ def auto_shard(
     except ValueError as error:
         raise Error(f"memory_budget: {error}") from None
     path = None if topology is None else os.fspath(topology)
-    options = AutoShard(mesh, budget, keep, path, time_limit, mixed_mesh, split_batch, batch_axis)  # type: ignore[arg-type]
+    restrictions = mixed_mesh, split_batch, batch_axis, pipeline, microbatches
+    options = AutoShard(mesh, budget, keep, path, time_limit, *restrictions)  # type: ignore[arg-type]
     plans: list[ShardingPlan] = []
     manager = PassManager().add(lambda module: plans.append(options.plan(module)), "auto-shard")
     manager.run(copy_of(program))

@@ -6,13 +6,21 @@ from pathlib import Path
 DOCS = Path(__file__).parents[2] / "docs"
 
 
-def test_the_tutorial(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    text, names = (DOCS / "tutorial.md").read_text(), {}
+def check_page(name, capsys):
+    text, names = (DOCS / name).read_text(), {}
     blocks = re.findall(r"(?s)```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", text)
-    assert len(blocks) > 5
     for code, output in blocks:
         exec(compile(code, "tutorial.py", "exec"), names)
         assert capsys.readouterr().out == output
+    assert all((DOCS / link).exists() for link in re.findall(r"\]\(([\w./-]+\.\w+)\)", text))
+    return len(blocks)
+
+
+def test_the_tutorial(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert check_page("tutorial.md", capsys) > 5
     assert "<html" in (tmp_path / "report.html").read_text()
-    assert all((DOCS / link).exists() for link in re.findall(r"\]\((.*?)\)", text))
+
+
+def test_planning_a_70b_model(capsys):
+    assert check_page("planning.md", capsys) == 2

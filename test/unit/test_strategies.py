@@ -10,7 +10,7 @@ from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.mesh import Mesh
 from dtensor_dialect.sdy_sharding import SdyMesh
 from dtensor_passes.autoshard.menus import OpenMenus, Restrictions
-from dtensor_passes.autoshard.source import read_source
+from dtensor_passes.autoshard.source import kept_source, read_source
 from dtensor_passes.planners.cost import BYTES
 from dtensor_passes.planners.reshard import plan_reshard
 from dtensor_passes.spmd.decide.choices import unsplit
@@ -69,7 +69,8 @@ def axes(word):
 def choices(op, batch=None, units=UNITS, **options):
     module = dtensor_lower.parse(OPS[op]())
     with module.context, ir.Location.unknown():
-        problem, prices = Problem(read_source(module, "none", 1, units[0][0].devices)), Prices(BYTES)
+        devices = units[0][0].devices
+        problem, prices = Problem(read_source(kept_source(module, "none", 1, devices), devices)), Prices(BYTES)
         (node,) = (node for node in problem.of_node if node.rules[0].heavy)
         restrictions = Restrictions(units, batch={} if batch is None else {node: batch}, **options)
         menu = OpenMenus(units, prices, restrictions).menu(problem.of_node[node], unsplit(node, node.rules[0]), ())

@@ -28,6 +28,8 @@ class AutoShard(ShardingOptions):
     mixed-mesh: one dimension may be split along several axes.
     split-batch: a batched dot always splits its batch dimensions.
     batch-axis: dots and convolutions split the batch along this axis.
+    pipeline: a loop over stacked layers may become a pipeline.
+    microbatches: how many go through a pipeline; by default the search chooses.
     """
 
     def run(self, module: ir.Module) -> None:

@@ -22,6 +22,8 @@ from ..spmd.decide.network import Array, Indices, Labels, Network
 _MARGIN = 4
 _OPTIMAL, _INFEASIBLE = 0, 2
 """The statuses of a search that finished. After a time limit or an error, a better plan may exist."""
+_LEAST_ROUNDS, _COLUMN_ROUNDS = 4, 60_000
+"""Each round watches one more position. A small program gets more than the least: about this many for one column."""
 _COST_RANGE = 1e7  # HiGHS's tolerances are absolute, and the costs that break ties are small
 
 
@@ -89,7 +91,11 @@ class IntegerProgram:
     ) -> Outcome:
         """The last column is the peak, as a fraction of `limit`."""
         upper, bound = np.append(np.isfinite(self._costs), 1.0), 0.0
+        rounds_left = max(_LEAST_ROUNDS, _COLUMN_ROUNDS // len(costs))
         while (left := deadline - time.monotonic()) > 0:
+            if not rounds_left:
+                return Outcome(None, bound, True)
+            rounds_left -= 1
             rows = [
                 np.append(self._bytes_at(position) / (limit or 0.5), -1) for position in watched if limit is not None
             ]

@@ -1,28 +1,35 @@
-"""The meshes to plan for."""
+"""Reads the `mesh` option."""
 
 from __future__ import annotations
 
-import math
 import re
 
-from dtensor_dialect.limits import MAX_DEVICES
 from dtensor_dialect.mesh import Mesh
 from dtensor_dialect.quoting import STRING, excerpt, quote, split, unquote, without_spaces
 from dtensor_dialect.sdy_sharding import SdyMesh
 
+from ..planners.topology import Topology
 from ..spmd.read.annotations import Annotations
+from .layouts import AnyMesh, GivenMesh
 
 _FORMS = "mesh=data:2,model:4 or mesh=auto:8"
 
 
-def candidate_meshes(option: str | None, stated: Annotations, any_order: bool) -> list[SdyMesh]:
-    """What the `mesh` option allows. `any_order` says that a 2×4 mesh is not as good as a 4×2. Raises ValueError."""
+def allowed_meshes(option: str | None, stated: Annotations, topology: Topology, any_order: bool) -> GivenMesh | AnyMesh:
+    """`any_order` says that a 2×4 mesh is not as good as a 4×2. Raises ValueError."""
     named = (mesh for mesh in stated.meshes.values() if mesh.mesh.size == stated.devices and mesh.mesh.names)
     own = next(named, None)
     if option is None:
         if own is None and stated.devices == 1:
             raise ValueError(f"the module has no mesh; give one, such as {_FORMS}")
-        return [own or SdyMesh(stated.mesh)]
+        return GivenMesh(own or SdyMesh(stated.mesh))
+    mesh = Mesh.of(_sizes(option))
+    if [name.lower() for name in mesh.names] == ["auto"]:
+        return AnyMesh(mesh.size, topology, any_order, own)
+    return GivenMesh(own if own and mesh == stated.mesh else SdyMesh(mesh))
+
+
+def _sizes(option: str) -> dict[str, int]:
     sizes: dict[str, int] = {}
     for item in split(without_spaces(option), ","):
         if not (match := re.fullmatch(rf'({STRING}|[^":=]+)[:=]([0-9]{{1,18}})', item)):
@@ -30,10 +37,4 @@ def candidate_meshes(option: str | None, stated: Annotations, any_order: bool) -
         if (name := unquote(match[1])) in sizes:
             raise ValueError(f"the mesh has two axes named {quote(name)}")
         sizes[name] = int(match[2])
-    shapes = [sizes]
-    if [name.lower() for name in sizes] == ["auto"]:
-        (n,) = sizes.values()
-        firsts = range(2, n if any_order else math.isqrt(n) + 1) if n <= MAX_DEVICES else ()
-        shapes = [{"x": n}, *({"x": x, "y": n // x} for x in firsts if n % x == 0)]
-    meshes = [Mesh.of(shape) for shape in shapes]
-    return [own if own and mesh == stated.mesh else SdyMesh(mesh) for mesh in meshes]
+    return sizes

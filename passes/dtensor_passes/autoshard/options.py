@@ -20,7 +20,8 @@ class ShardingPlan:
     whole step. `topology` is None for the default, which is no machine: its seconds only rank plans.
     A sharding lists the axes of each dimension, as a `PartitionSpec` does. It is None for a kept
     annotation that whole axes of `mesh` cannot spell. `gap` is None if the search finished, and
-    otherwise the fraction of the time that a better plan might save.
+    otherwise the fraction of the time that a better plan might save. `parallelism` says what the axes do, such as
+    "data 4 × stage 8 × model 8, 64 micro-batches", and `runners_up` why the next best layouts lost.
     """
 
     module: ir.Module = field(repr=False)
@@ -32,12 +33,16 @@ class ShardingPlan:
     peak_bytes: int
     gap: float | None
     topology: str | None = None
+    parallelism: str = ""
+    microbatches: int | None = None
+    runners_up: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         mesh = ",".join(f"{name}:{size}" for name, size in self.mesh.items())
         time = "" if self.topology is None else f"{self.seconds:.3g} s on {self.topology}, "
         figures = f"{time}{self.bytes_per_device} bytes received and a peak of {self.peak_bytes} bytes"
-        return f"mesh {mesh}: a step is predicted to take {figures} per device"
+        lines = [f"mesh {mesh}: a step is predicted to take {figures} per device", f"  plan: {self.parallelism}"]
+        return "\n".join(lines + [f"  runner-up: {words}" for words in self.runners_up])
 
 
 @dataclass(frozen=True)
@@ -52,3 +57,5 @@ class ShardingOptions:
     mixed_mesh: bool = True
     split_batch: bool = False
     batch_axis: str | None = None
+    pipeline: bool = True
+    microbatches: int | None = None

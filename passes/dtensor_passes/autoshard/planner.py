@@ -1,9 +1,8 @@
-"""Runs auto-sharding: tries each mesh, writes the best plan, and holds it against the memory budget."""
+"""Runs auto-sharding: searches among the layouts, and replaces the module by the best plan."""
 
 from __future__ import annotations
 
 import time
-from typing import NamedTuple
 
 from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.errors import Error, diagnostics_to, remark, warn
@@ -11,160 +10,162 @@ from dtensor_dialect.quoting import quote
 from dtensor_dialect.sdy_sharding import SdyMesh
 from dtensor_dialect.sharding import Sharding
 
-from ..analysis.forecast import forecast
-from ..analysis.liveness import live_bytes
-from ..analysis.traffic import kernels_of
-from ..lowering.lower_collectives import LowerCollectives
-from ..machine import record_machine, record_spare_bytes
-from ..optimize.optimize_collectives import OptimizeCollectives
-from ..options import TargetName
 from ..planners.topology import TimeModel, Topology
-from ..spmd.read.annotations import BUDGETED
+from ..spmd.decide.optimize import decide_unsharded
+from ..spmd.pipeline.candidates import Candidate
 from ..spmd.read.prepare import prepare
-from ..spmd.spmd_partition import SpmdPartition
-from .menus import Restrictions
-from .meshes import candidate_meshes
+from .attempts import Attempt, LayoutPlanner, replace_contents
+from .layouts import Layout, least_bubble, other_counts
+from .meshes import allowed_meshes
 from .options import ShardingOptions, ShardingPlan, Spec
-from .roles import batch_factors
-from .solver import Solved, solve_graph
-from .source import read_source
-from .write import Writer
+from .source import Source, kept_source, read_source
+from .staging import as_annotated, pipeline_figures, stacked_layers, with_stages
+from .summary import describe, roles_of
 
 _QUIET_SECONDS = 2
-_TIGHTENINGS, _MARGIN = 3, 0.995
-_SPARE_SHARES = (1, 1 / 3)  # Reordering and combining may each spend the spare bytes.
-
-
-class _Written(NamedTuple):
-    """A plan that is written into its graph's module, with the figures of the per-device program that follows."""
-
-    mesh: SdyMesh
-    solved: Solved
-    seconds: float
-    received: float
-    peak: int
+_MOST_LAYOUTS, _MOST_WORK = 12, 40_000
+"""No further neighbours are tried after this many layouts, or once the solver has weighed this many choices."""
+_LEAST_GAIN = 0.002
+"""A neighbour of the best layout must be faster by this share, so that a simpler one wins a near tie."""
+_RUNNERS_UP = 4
 
 
 class Planner:
     def __init__(self, module: ir.Module, options: ShardingOptions) -> None:
         self._module, self._options, self._location = module, options, module.operation.location
-        self._start, self._gaps = time.monotonic(), list[float]()
-        self._topology, self._stated = Topology.load(options.topology), prepare(module, None, False).annotations
+        self._start = time.monotonic()
+        self._topology, stated = Topology.load(options.topology), prepare(module, None, False).annotations
         try:
             if not options.time_limit > 0:
                 raise ValueError(f"time-limit is {options.time_limit}; expected a positive number of seconds")
-            is_annotated = options.keep != "none" and self._stated.devices > 1
+            if options.microbatches is not None and options.microbatches < 1:
+                raise ValueError(f"microbatches is {options.microbatches}; expected 1 or more")
+            is_annotated = options.keep != "none" and stated.devices > 1
             any_order = is_annotated or bool(self._topology.axes or options.batch_axis)
-            self._meshes = candidate_meshes(options.mesh, self._stated, any_order)
-            for mesh in self._meshes if options.batch_axis else ():
+            self._meshes = allowed_meshes(options.mesh, stated, self._topology, any_order)
+            meshes = [layout.mesh for layout in self._meshes.flat()]
+            for mesh in meshes if options.batch_axis else ():
                 mesh.axes(options.batch_axis or "")
         except ValueError as error:
             raise Error(str(error), self._location) from None
         for name, _ in self._topology.axes:
-            if name not in self._meshes[-1].mesh.names:
+            if name not in meshes[-1].mesh.names:
                 warn(self._location, f"the topology describes the axis {quote(name)}, which is not in the mesh")
+        self._devices = meshes[0].mesh.size
+        self._source = kept_source(module, options.keep, stated.devices, self._devices)
+        self._deadline = self._start + options.time_limit
+        self._planner = LayoutPlanner(options, self._topology, self._deadline, self._progress)
+        self._attempts: dict[Layout, Attempt | None] = {}
+        self._layers: Candidate | None = None
+        self._work = 0.0
+        """The seconds that a device's share of the matmuls takes at least, where there are `_layers`."""
 
     def plan(self) -> ShardingPlan:
-        mesh, (plan, _), seconds, received, peak = self._with_overlap(self._within_budget())
-        gap = max(self._gaps, default=None)
-        if (budget := self._options.memory_budget) is not None and peak > budget:
+        best = self._search()
+        best = self._planner.smallest(best) if self._excess(best) else best
+        gap, (seconds, received, peak, _) = max(self._planner.gaps, default=None), best.figures
+        if self._excess(best):
             least = "the least that fits" if gap is None else "the least that was found within the time limit"
+            budget = self._options.memory_budget
             raise Error(f"no plan fits memory-budget={budget}; {least} is {peak} bytes", self._location)
         if gap is not None:
             warn(self._location, f"auto-shard stopped at its time limit; a better plan may save up to {gap:.1%}")
-        _replace(self._module, plan.graph.module)
-        inputs, outputs = (
-            tuple(_spec(c.sharding, mesh) for c in side) for side in (plan.body.arguments, plan.body.results)
-        )
-        sizes = dict(zip(mesh.mesh.names, mesh.mesh.sizes))
+        body, mesh = best.solved.plan.body, best.layout.mesh
+        inputs, outputs = (tuple(_spec(c.sharding, mesh) for c in side) for side in (body.arguments, body.results))
         machine = self._topology.name if self._topology.is_machine else None
-        return ShardingPlan(self._module, sizes, inputs, outputs, seconds, round(received), peak, gap, machine)
+        _, microbatches = pipeline_figures(best.module) or (1, None)
+        words = describe(best), microbatches, self._runners_up(best)
+        replace_contents(self._module, best.module)
+        figures = seconds, round(received), peak, gap, machine
+        return ShardingPlan(self._module, best.layout.sizes, inputs, outputs, *figures, *words)
 
-    def _within_budget(self) -> _Written:
-        """The solver can only estimate the peak, so its limit is scaled by how far off it was the last time."""
-        budget, attempts = self._options.memory_budget, [last := self._attempt(None)]
-        for tightening in range(_TIGHTENINGS + 1):
-            if budget is None or last.peak <= budget:
-                return last
-            scale = budget / last.peak * _MARGIN**tightening if tightening < _TIGHTENINGS else 0
-            limit = int(last.solved.solution.peak * scale)
-            attempts.append(last := self._attempt(limit))
-            if last.solved.solution.peak > limit:  # the smallest that the solver knows
+    def _search(self) -> Attempt:
+        """Plans the plain layouts and a first pipeline, and then the neighbours of the best, while that changes."""
+        first, *others = self._meshes.flat()
+        best = self._attempts[first] = self._planner.plan(self._as_annotated(first), first)
+        for layout in others:
+            best = self._better(best, layout, 0)
+        if self._options.pipeline and (self._topology.is_machine or self._excess(best)):
+            self._layers = stacked_layers(kept_source(self._module, "none", 1, self._devices))
+        if self._layers:
+            whole = decide_unsharded(read_source(self._source, self._devices)).body
+            self._work = whole.cost.flops / self._devices / self._topology.flops
+            weights = sum(copy.value.tensor.shard_bytes(copy.sharding) for copy in whole.arguments)
+            for layout in self._meshes.pipelined(self._layers, weights / (self._options.memory_budget or weights * 2)):
+                best = self._better(best, layout, _LEAST_GAIN)
+        while len(self._attempts) < _MOST_LAYOUTS and self._planner.work < _MOST_WORK:
+            untried = [layout for layout in self._neighbours(best) if layout not in self._attempts]
+            if not untried:
                 break
-        return min(attempts, key=lambda attempt: attempt.peak)
+            best = self._better(best, untried[0], _LEAST_GAIN)
+        return best
 
-    def _with_overlap(self, attempt: _Written) -> _Written:
-        """Lets the partitioner spend the rest of the budget on hiding communication, as far as that proves to fit."""
-        planned, budget = attempt.solved.plan.graph.module, self._options.memory_budget
-        if budget is None or attempt.peak > budget or not self._topology.is_machine:
-            return attempt
-        for share in _SPARE_SHARES:
-            record_spare_bytes(planned, int((budget - attempt.peak) * share))
-            overlapped = _Written(attempt.mesh, attempt.solved, *self._measure(planned, attempt.mesh))
-            if overlapped.peak <= budget:
-                return overlapped
-        record_spare_bytes(planned, 0)
-        return attempt
+    def _neighbours(self, attempt: Attempt) -> list[Layout]:
+        """The most promising first."""
+        may_split = len(roles_of(attempt)) > 1 and self._planner.work < _MOST_WORK / 3  # Three axes take that long.
+        found = self._meshes.neighbours(attempt.layout, self._layers, may_split)
+        found.sort(key=lambda layout: least_bubble(layout, self._layers))
+        figures = pipeline_figures(attempt.module)
+        if self._layers and attempt.layout.stage_axis and figures and not self._options.microbatches:
+            found += other_counts(attempt.layout, figures[1], self._layers)
+        return found
 
-    def _attempt(self, limit: int | None) -> _Written:
-        """The fastest plan whose estimated peak is within `limit`, or else the smallest."""
-        found = []
-        for index, mesh in enumerate(self._meshes):
-            now = time.monotonic()
-            deadline = now + (self._start + self._options.time_limit - now) / (len(self._meshes) - index)
-            found.append((mesh, solved := self._solve(mesh, limit, deadline)))
-            if solved.solution.gap is not None:
-                self._gaps.append(solved.solution.gap)
+    def _better(self, best: Attempt, layout: Layout, least_gain: float) -> Attempt:
+        """Plans the layout, unless its bubble alone makes it too slow or the time is up."""
+        self._attempts[layout], least = None, self._work * least_bubble(layout, self._layers)
+        if not self._excess(best) and least >= best.figures.seconds:
+            return best
+        if time.monotonic() > self._deadline:
+            self._planner.gaps.append(max(0, 1 - least / best.figures.seconds) if best.figures.seconds else 0)
+            return best
+        if (source := self._with_stages(layout) if layout.stage_axis else self._as_annotated(layout)) is None:
+            return best
+        attempt = self._attempts[layout] = self._planner.plan(source, layout)
+        self._progress(layout, f"{describe(attempt)} {self._verdict(attempt, best)}")
+        to_beat = self._excess(best), best.figures.seconds * (1 - least_gain)
+        return attempt if (self._excess(attempt), attempt.figures.seconds) < to_beat else best
 
-        def merit(solved: Solved) -> tuple[int, float]:
-            return 0 if limit is None else max(limit, solved.solution.peak), solved.solution.price
+    def _as_annotated(self, layout: Layout) -> Source:
+        if not self._options.pipeline:
+            return self._source
+        return as_annotated(self._source, self._devices, self._options.microbatches, self._clock(layout))
 
-        mesh, solved = min(found, key=lambda pair: merit(pair[1]))
-        Writer(solved.plan, mesh).write()
-        if self._options.memory_budget is not None:
-            solved.plan.graph.module.attributes[BUDGETED] = ir.UnitAttr.get()
-        record_machine(solved.plan.graph.module, None)
-        return _Written(mesh, solved, *self._measure(solved.plan.graph.module, mesh))
-
-    def _solve(self, mesh: SdyMesh, limit: int | None, deadline: float) -> Solved:
-        options = self._options
-
-        def progress(message: str) -> None:
-            if (elapsed := time.monotonic() - self._start) > _QUIET_SECONDS:
-                remark(self._location, f"auto-shard, after {elapsed:.0f} s, mesh {list(mesh.mesh.sizes)}: {message}")
-
-        graph = read_source(self._module, options.keep, self._stated.devices, mesh.mesh.size)
-        units = [axes for name in mesh.mesh.names if (axes := mesh.axes(name))]
-        restrictions = Restrictions(units, options.mixed_mesh, options.split_batch)
-        if options.batch_axis:
-            restrictions = restrictions._replace(
-                batch_axis=mesh.axes(options.batch_axis), batch=batch_factors(graph.body)
-            )
-        model = TimeModel(topology=self._topology, mesh=mesh.mesh)
-        return solve_graph(graph, model, restrictions, limit, deadline, progress)
-
-    def _measure(self, planned: ir.Operation, mesh: SdyMesh) -> tuple[float, float, int]:
-        """A step's seconds, the bytes that a device receives and the most that it holds, as in `dtensor-explain`."""
-        _replace(module := ir.Module.create(), planned.clone(ip=False))
+    def _with_stages(self, layout: Layout) -> Source | None:
+        assert self._layers
         with diagnostics_to(lambda diagnostic: None):
-            SpmdPartition(topology=self._options.topology).run(module)
-            OptimizeCollectives().run(module)
-            LowerCollectives(target=TargetName("stablehlo")).run(module)
-        kernels = kernels_of(module)
-        seconds = forecast(module, self._topology, [mesh.mesh], kernels).seconds
-        return seconds, sum(kernel.received for kernel in kernels), max(size for size, _ in live_bytes(module))
+            return with_stages(self._source, layout, self._layers, self._options.microbatches, self._clock(layout))
 
+    def _clock(self, layout: Layout) -> TimeModel | None:
+        return TimeModel(topology=self._topology, mesh=layout.mesh.mesh) if self._topology.is_machine else None
 
-def _replace(module: ir.Module, planned: ir.Operation) -> None:
-    for view in list(module.body):
-        view.operation.erase()
-    for view in list(planned.regions[0].blocks[0]):
-        module.body.append(view.operation.detach_from_parent())
-    attributes = module.operation.attributes
-    for name in list(attributes):
-        del attributes[name]
-    for name in planned.attributes:
-        attributes[name] = planned.attributes[name]
+    def _excess(self, attempt: Attempt) -> int:
+        """By how many bytes the plan misses the budget."""
+        budget = self._options.memory_budget
+        return 0 if budget is None else max(0, attempt.figures.peak - budget)
+
+    def _runners_up(self, best: Attempt) -> tuple[str, ...]:
+        """Of several layouts that come to the same words, the best."""
+        others = [attempt for attempt in self._attempts.values() if attempt]
+        others.sort(key=lambda attempt: (attempt is not best, self._excess(attempt), attempt.figures.seconds))
+        verdicts: dict[str, str] = {}
+        for attempt in others:
+            verdicts.setdefault(describe(attempt), self._verdict(attempt, best))
+        return tuple(f"{words} {verdict}" for words, verdict in verdicts.items())[1 : 1 + _RUNNERS_UP]
+
+    def _verdict(self, attempt: Attempt, rival: Attempt) -> str:
+        own, other = attempt.figures, rival.figures
+        if self._excess(attempt):
+            return f"does not fit: it needs {own.peak} bytes"
+        if self._excess(rival) or own.seconds < other.seconds * (1 - _LEAST_GAIN):
+            return "is the fastest so far"
+        if own.seconds <= other.seconds * (1 + _LEAST_GAIN):
+            return "is as fast, but no simpler"
+        cause = max(own.parts, key=lambda part: own.parts[part] - other.parts[part])
+        return f"is {own.seconds / other.seconds - 1:.1%} slower, mostly for {cause}"
+
+    def _progress(self, layout: Layout, message: str) -> None:
+        if (elapsed := time.monotonic() - self._start) > _QUIET_SECONDS:
+            remark(self._location, f"auto-shard, after {elapsed:.0f} s, mesh {list(layout.sizes.values())}: {message}")
 
 
 def _spec(sharding: Sharding, mesh: SdyMesh) -> Spec | None:

@@ -27,8 +27,14 @@ class Solution(NamedTuple):
     """How much of the price better labels might save, if time ran out."""
 
 
-def solve(network: Network, start: Labels | None, budget: int | None, deadline: float) -> Solution:
-    """The search proposes labels, and an integer program takes the best for each variable from among the proposals."""
+def solve(
+    network: Network, start: Labels | None, budget: int | None, deadline: float, sweep: int | None = None
+) -> Solution:
+    """The search proposes labels, and an integer program takes the best for each variable from among the proposals.
+
+    A network that is only one `sweep` of several gets less work: no exhaustive search, and only at first a proposal
+    that owes nothing to `start`.
+    """
 
     def merit(labels: Labels) -> tuple[int, float]:
         return 0 if budget is None else max(budget, network.peak(labels)[0]), network.price(labels)
@@ -37,7 +43,7 @@ def solve(network: Network, start: Labels | None, budget: int | None, deadline: 
         return budget is None or network.peak(labels)[0] <= budget
 
     plans = [minimize(network, _EFFORT, start)]
-    if start is not None and time.monotonic() < deadline:
+    if not sweep and start is not None and time.monotonic() < deadline:
         plans.append(minimize(network, _EFFORT))
     cheapest = min(plans, key=network.price)
     watched = [network.peak(cheapest)[1]]
@@ -45,7 +51,7 @@ def solve(network: Network, start: Labels | None, budget: int | None, deadline: 
         plans.append(labels)
         if fits(labels) or time.monotonic() > deadline:
             break
-    best, is_small = min(plans, key=merit), _is_small(network)
+    best, is_small = min(plans, key=merit), sweep is None and _is_small(network)
     kept: list[Indices] = [np.arange(size) for size in network.sizes] if is_small else [*map(np.unique, zip(*plans))]
     program = IntegerProgram(network, kept, network.price(best) if fits(best) else np.inf)
     outcome = program.cheapest(budget, watched, 0 if is_small or fits(cheapest) else _BUDGET_GAP, deadline)

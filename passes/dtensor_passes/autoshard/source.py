@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.errors import Error, op_error
 from dtensor_dialect.limits import MAX_FUNCTION_COPIES
+from dtensor_dialect.quoting import quote
+from dtensor_dialect.sdy_sharding import SdyMesh
 from dtensor_dialect.walk import all_ops, ops_named
 
 from ..spmd.graph import Graph
@@ -16,9 +20,16 @@ from ..spmd.read.unshard import is_constraint, strip_annotations
 from ..spmd.rules import RuleBook
 
 
-def read_source(module: ir.Module, keep: str, stated: int, devices: int) -> Graph:
-    """Each node of the graph has an op of its own. `stated` is the number of devices that the annotations are for."""
-    copy = module.operation.clone(ip=False)
+class Source(NamedTuple):
+    module: ir.Operation
+    is_annotated: bool
+    binds_boundary: bool
+    """Whether an argument or a result without an annotation counts as replicated, as in XLA's own input."""
+
+
+def kept_source(module: ir.Module, keep: str, stated: int, devices: int) -> Source:
+    """A copy with the annotations that bind. `stated` is the number of devices that they are for."""
+    copy = module.operation.clone(ip=False).operation
     by_hlo = any(_is_annotated(op, HLO) for op in all_ops(copy))
     _drop_annotations(copy, keep)
     ops = all_ops(copy)
@@ -31,16 +42,33 @@ def read_source(module: ir.Module, keep: str, stated: int, devices: int) -> Grap
             del op.attributes[CHOICE]
         elif op.name == "sdy.sharding_group" or (op.name == "sdy.mesh" and not kept):
             op.erase()
-    prepared = prepare(copy, devices, propagate=False)
+    return Source(copy, bool(kept), by_hlo and keep != "none")
+
+
+def declare_mesh(module: ir.Operation, mesh: SdyMesh) -> str:
+    """The symbol of the module's `sdy.mesh` that equals `mesh`, which is added if there is none."""
+    block = module.regions[0].blocks[0]
+    for op in (view.operation for view in block):
+        if op.name == "sdy.mesh" and SdyMesh.of(op.attributes["mesh"]) == mesh:
+            return str(op.attributes["sym_name"].value)
+    axes = ", ".join(f"{quote(name)}={size}" for name, size in zip(mesh.mesh.names, mesh.mesh.sizes))
+    op, symbols = ir.Operation.parse(f"sdy.mesh @mesh = <[{axes}]>"), ir.SymbolTable(module)
+    ir.InsertionPoint.at_block_begin(block).insert(op)
+    return str(symbols.insert(op).value)
+
+
+def read_source(source: Source, devices: int) -> Graph:
+    """Of a copy of the module, in which each node of the graph has an op of its own."""
+    prepared = prepare(source.module, devices, propagate=False)
     function, *others = entry_functions(prepared)
     if others:
-        raise Error(f"there are {1 + len(others)} public functions; expected one, such as @main", copy.location)
+        raise Error(f"there are {1 + len(others)} public functions; expected one, such as @main", function.location)
     _separate_calls(function, ir.SymbolTable(prepared.module))
     rules = RuleBook()
     body = Reader(prepared, rules).function(function)
     for key, values in (("arg_attrs", body.arguments), ("res_attrs", body.results)):
         for value, attributes in zip(values, function.attributes.get(key) or [{}] * len(values)):
-            value.bound |= by_hlo and keep != "none" and not prepared.by_shardy
+            value.bound |= source.binds_boundary and not prepared.by_shardy
             if SDY in attributes and (found := prepared.annotations.read(attributes[SDY], (len(value.shape),))[0]):
                 value.open = found.open_dims
     values = [*body.arguments, *(value for node in body.walk() for value in node.results)]

@@ -14,7 +14,6 @@ from typing import NamedTuple
 from dtensor_dialect import axes as ax
 from dtensor_dialect import hlo_sharding, sdy_sharding
 from dtensor_dialect._jaxlib import ir
-from dtensor_dialect.quoting import quote
 from dtensor_dialect.sdy_sharding import SdyMesh
 from dtensor_dialect.sharding import Sharding
 from dtensor_dialect.walk import all_ops, ancestors
@@ -26,7 +25,7 @@ from ..spmd.plan import ComputeStep, Copy, MoveStep, Plan, RegionStep, WholeStep
 from ..spmd.read.annotations import CHOICE, HLO, PLANNED, SDY, WRITTEN
 from ..spmd.read.pins import carried_attribute, implied_pin, pin_attribute
 from ..spmd.read.unshard import as_dict, is_constraint, strip_annotations, unannotated
-from .source import bypass
+from .source import bypass, declare_mesh
 
 _OpStep = ComputeStep | WholeStep | RegionStep
 
@@ -91,18 +90,10 @@ class Writer:
             self._declare_mesh(self._replaces and not any(op.name == "sdy.manual_computation" for op in ops))
 
     def _declare_mesh(self, alone: bool) -> None:
-        meshes, block = self._graph.names.meshes, self._module.regions[0].blocks[0]
-        same = next((name for name, mesh in meshes.items() if mesh == self._mesh), None)
-        for op in [view.operation for view in block] if alone else ():
-            if op.name == "sdy.mesh" and op.attributes["sym_name"].value != same:
+        for op in [view.operation for view in self._module.regions[0].blocks[0]] if alone else ():
+            if op.name == "sdy.mesh" and SdyMesh.of(op.attributes["mesh"]) != self._mesh:
                 op.erase()
-        if same is None:
-            sizes = zip(self._mesh.mesh.names, self._mesh.mesh.sizes)
-            op = ir.Operation.parse(f"sdy.mesh @mesh = <[{', '.join(f'{quote(n)}={size}' for n, size in sizes)}]>")
-            symbols = ir.SymbolTable(self._module)
-            ir.InsertionPoint.at_block_begin(block).insert(op)
-            same = symbols.insert(op).value
-        self._symbol = same
+        self._symbol = declare_mesh(self._module, self._mesh)
 
     def _spelt(self, sharding: Sharding) -> str | None:
         if not self._shardy:

@@ -54,6 +54,7 @@ def is_per_device(module: ir.Module) -> bool:
     lowered = any(
         "dtensor.reason" in op.attributes for op in ops_named(module, {f"stablehlo.{k}" for k in KINDS.values()})
     )
+    lowered &= not ops_named(module, {"sdy.manual_computation"})  # The permutes of a planned pipeline have reasons too.
     return marked or lowered or bool(ops_named(module, {*KINDS, *RESHARDS}))
 
 

@@ -19,7 +19,7 @@ from dtensor_lower.runtime.isolation import call_isolated
 from dtensor_lower.runtime.jobs import Execute, Job, run_all
 from dtensor_passes.lowering.calls import main_function
 from dtensor_passes.spmd.graph import Value
-from dtensor_passes.spmd.read.annotations import PIPELINE
+from dtensor_passes.spmd.read.annotations import PIPELINE, PLANNED
 from dtensor_passes.spmd.spmd_partition import SpmdPartition
 
 from .compare import Expected, first_mismatch, why_blank
@@ -81,9 +81,9 @@ class Verifier:
         borders = [n for n in ops.body.walk() if n.op.name == "sdy.manual_computation" or "ShardToFullShape" in n.label]
         meaningful = {axis for value in ops.values for axis in value.sharding.partial}
         meaningful |= {axis for node in borders if PIPELINE in node.op.attributes for axis in node.manual}
-        self._is_manual = any(not meaningful.issuperset(value.sharding.manual) for value in ops.values) or any(
-            PIPELINE not in node.op.attributes for node in borders
-        )
+        self._is_manual = any(not meaningful.issuperset(value.sharding.manual) for value in ops.values)
+        self._is_manual |= any(PIPELINE not in node.op.attributes for node in borders)
+        self._is_manual |= bool(borders) and PLANNED in module.operation.attributes  # Its pipeline is in the input.
 
     def run(self, inputs: Sequence[Any] | None, max_bytes: int) -> Verification:
         body = self._ops.body

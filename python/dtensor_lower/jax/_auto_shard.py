@@ -29,6 +29,8 @@ class JaxPlan:
     _summary: str = field(repr=False)
     _jit_options: Mapping[str, Any] = field(repr=False)
     _solver_options: Mapping[str, Any] = field(repr=False)
+    parallelism: str = ""
+    """What the mesh's axes do, such as "data 4 × stage 8 × model 8, 64 micro-batches"."""
 
     def __str__(self) -> str:
         trees = {"args": self.in_shardings, "result": self.out_shardings}
@@ -77,8 +79,9 @@ def auto_shard(
         shardings(program.out_info, plan.out_shardings),
     )
     options |= {"keep": "boundary"} if options.get("keep") == "none" else {}
+    options |= {"microbatches": plan.microbatches} if plan.microbatches else {}
     figures = plan.seconds, plan.bytes_per_device, plan.peak_bytes
-    return JaxPlan(devices, inputs, outputs, *figures, str(plan), jit_options, options)
+    return JaxPlan(devices, inputs, outputs, *figures, str(plan), jit_options, options, plan.parallelism)
 
 
 def _automatic_mesh(given: Any, sizes: dict[str, int]) -> jax.sharding.Mesh | jax.sharding.AbstractMesh:

@@ -163,12 +163,18 @@ class Encoding:
         if decision.kind is Kind.OP and len(menu.choices) > 1:
             for use in reversed(decision.uses):
                 if _may_follow(decision.node, use) and (source := self._source(use)):
+                    if source.column.pendings and self._gains_by_finishing_first(decision):
+                        break
                     key = menu, use.index, source.column
                     if key not in self._followers:
                         self._followers[key] = _following(menu, use.index, source.column)
                     if following := self._followers[key]:
                         return _Slot(source.variable, following)
         return _Slot(self._variable(len(menu.choices)), menu)
+
+    def _gains_by_finishing_first(self, decision: Decision) -> bool:
+        """An op on a pending sum needs its other operands whole, and a transpose of one takes time for all of it."""
+        return len(decision.uses) > 1 or (decision.node.name == "stablehlo.transpose" and self._prices.is_for_machine)
 
     def _running(self, decision: Decision, menu: Menu) -> PriceTable:
         key = menu, decision.is_fused, *[(value.tensor, value.sharding) for value in decision.results]

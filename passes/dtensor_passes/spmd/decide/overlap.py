@@ -110,8 +110,14 @@ class _Timeline:
         return list(found)
 
     def in_order(self) -> tuple[PlanStep, ...]:
-        order = sorted(range(len(self._steps)), key=lambda index: (self._gap[index], index in self._is_heavy))
-        return tuple(self._steps[index] for index in order)
+        """A reshard that nothing in its gap waits for starts last, so that the others need not queue behind it."""
+
+        def place(index: int) -> tuple[int, bool, bool]:
+            gap, users = self._gap[index], self._flow.users[index]
+            can_wait = communicates(self._steps[index]) and all(self._gap[user] > gap for user in users)
+            return gap, index in self._is_heavy, can_wait
+
+        return tuple(self._steps[index] for index in sorted(range(len(self._steps)), key=place))
 
     def hide(self, move: int) -> float:
         """Puts heavy steps between the start of a reshard and its users. Gives the seconds that stay exposed."""

@@ -20,6 +20,8 @@ from .choices import Rebuilder
 from .problem import Decision, Kind, Use
 
 _COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "collective_permute")
+_PIECES = {"stablehlo.dynamic_slice": -1, "stablehlo.slice": -1, "stablehlo.dynamic_update_slice": 1}
+"""These ops touch only a piece of their operand, which is as large as this one of their operands and results."""
 _MAX_HUBS = 6
 _SPREAD_PRICE = 2**-9
 _EXCESS_PRICE, _CARRIED_EXCESS_PRICE = 1 / 64, 1 / 2
@@ -40,6 +42,7 @@ class Service(NamedTuple):
 class Prices:
     def __init__(self, model: CostModel) -> None:
         self.model, self.rebuilder = model, Rebuilder()
+        self.is_for_machine = isinstance(model, TimeModel) and model.topology.is_machine
         self._moves: dict[Hashable, Move] = {}
         self._running: dict[Hashable, Cost | None] = {}
         self._services: dict[Hashable, Service] = {}
@@ -63,7 +66,7 @@ class Prices:
             return self.model.price(cost)
         value = decision.results[0]
         excess = value.tensor.shard_bytes(choice.results[0]) - value.tensor.shard_bytes(value.sharding)
-        if decision.kind is Kind.CARRIED and isinstance(self.model, TimeModel):
+        if decision.kind is Kind.CARRIED and self.is_for_machine:
             # Matmuls hide the gathers inside a loop, but not one before it. A price's unit is the time of a byte.
             return self.model.price(cost) + max(0, excess) * _CARRIED_EXCESS_PRICE
         return self.model.price(cost) + (self.model.price(Cost(received=excess * _EXCESS_PRICE)) if excess > 0 else 0)
@@ -79,6 +82,8 @@ class Prices:
             return None
         if choice.rule.heavy:
             return self.model.matmul_cost(transfers, matmul_for(node, choice))
+        if node.name in _PIECES:
+            sizes = [sizes[_PIECES[node.name]]]
         if decision.is_fused:
             return self.model.cost(transfers)._replace(touched=max(sizes)) if transfers else Cost(touched=max(sizes))
         return self.model.cost(transfers or _written(node, choice), 0, max(sizes))

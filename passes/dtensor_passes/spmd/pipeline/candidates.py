@@ -30,7 +30,7 @@ class Candidate(NamedTuple):
 
 
 def find_candidates(module: ir.Module) -> list[Candidate]:
-    _, (function, *_) = read_flat(module, _DEVICES)
+    _owner, (function, *_) = read_flat(module, _DEVICES)  # The function lives only as long as its module.
     found: list[Candidate] = []
     for loop, batch in list(_loops_in(function, function.body)):
         arguments, results = _stacked_dims(function, loop)

@@ -24,7 +24,10 @@ from .stages import StageAxes
 class CountOptions(NamedTuple):
     microbatches: int | None = None
     data_shards: int | None = None
-    """Among how many devices a micro-batch's rows will be split; by default as the annotations say."""
+    """Among how many devices a micro-batch's rows will be split, while the stage's other devices split the weights.
+
+    By default the annotations say so.
+    """
     clock: TimeModel | None = None
 
 
@@ -41,7 +44,7 @@ def choose_schedule(
     if options.microbatches:
         return batch, with_count(schedule, options.microbatches)
     if options.clock:
-        return batch, by_time(schedule, _tick_time(function, loop, stages, batch, options.clock))
+        return batch, by_time(schedule, _tick_time(function, loop, stages, batch, options.clock, options.data_shards))
     return batch, by_bubble(schedule)
 
 
@@ -56,7 +59,7 @@ def _data_shards(function: FlatFunction, loop: LayerLoop, stages: StageAxes, bat
 
 
 def _tick_time(
-    function: FlatFunction, loop: LayerLoop, stages: StageAxes, batch: Batch, clock: TimeModel
+    function: FlatFunction, loop: LayerLoop, stages: StageAxes, batch: Batch, clock: TimeModel, data_shards: int | None
 ) -> Callable[[float], float]:
     """The seconds of a tick, by the micro-batch's share of the batch.
 
@@ -69,6 +72,7 @@ def _tick_time(
     weights = [function.values[stack.whole] for stack in loop.reads if stack.layer not in batch.rows]
     largest = max(weights, key=lambda value: math.prod(value.shape), default=None)
     weight_tiles = ax.count(tuple(a for a in largest.sharding.tiled if a not in stages.axes)) if largest else 1
+    weight_tiles = max(weight_tiles, devices // (data_shards or devices))
     sums = [function.values[stack.layer] for stack in loop.writes if stack.layer in batch.sums]
     accumulated = sum(2 * max(4, value.tensor.itemsize) * math.prod(value.shape) for value in sums) / weight_tiles
     carried = [function.values[state.argument] for state in loop.carried if state.argument in batch.rows]

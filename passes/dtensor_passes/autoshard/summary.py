@@ -1,0 +1,86 @@
+"""Says what a plan is in an engineer's words, such as "data 4 × stage 8 × model 8, 64 micro-batches"."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+
+from dtensor_dialect.axes import Axes
+
+from ..spmd.graph import Graph, Value
+from ..spmd.plan import ComputeStep, Plan
+from ..spmd.read.annotations import PIPELINE
+from .attempts import Attempt
+from .roles import updated_arguments
+from .staging import pipeline_figures
+
+_ORDER = ("data", "fully sharded data", "sequence", "stage", "expert", "model", "replicated")
+
+
+def describe(attempt: Attempt) -> str:
+    words = " × ".join(f"{role} {size}" for role, size in roles_of(attempt).items()) or "one device"
+    figures = pipeline_figures(attempt.module)
+    return f"{words}, {figures[1]} micro-batches" if figures else words
+
+
+def roles_of(attempt: Attempt) -> dict[str, int]:
+    """The size of each kind of parallelism. An axis counts as what it splits in most of the work on weights."""
+    plan, mesh = attempt.solved.plan, attempt.layout.mesh
+    products = _products(plan)
+    pipelines = (node for node in plan.graph.body.walk() if PIPELINE in node.op.attributes)
+    stages, sizes = next((node.manual for node in pipelines if node.manual), ()), dict[str, int]()
+    for name, size in attempt.layout.sizes.items():
+        if axes := mesh.axes(name):
+            role = "stage" if axes[0] in stages else _role(plan, products, axes)
+            sizes[role] = sizes.get(role, 1) * size
+    return {role: sizes[role] for role in _ORDER if role in sizes}
+
+
+def _products(plan: Plan) -> list[tuple[ComputeStep, int, Value, float]]:
+    """Each heavy op, with which of its operands is most likely a weight, that weight, and its work."""
+    graph, found = plan.graph, []
+    origins, updated = _origins(graph), set(updated_arguments(graph).values())
+    for step, runs in plan.body.walk():
+        if isinstance(step, ComputeStep) and step.choice.rule.heavy:
+            arguments = {i: origins[value] for i, value in enumerate(step.node.operands) if value in origins}
+            weights = [i for i, argument in arguments.items() if argument in updated or not updated]
+            if weights:
+                found.append((step, weights[-1], arguments[weights[-1]], runs * step.cost.flops))
+    return found
+
+
+def _origins(graph: Graph) -> dict[Value, Value]:
+    """For each value that is only cast, cut or rearranged from an argument of the function, that argument."""
+    origins = {argument: argument for argument in graph.body.arguments}
+    for node in graph.body.walk():
+        if node.name in ("stablehlo.while", "stablehlo.optimization_barrier"):
+            sides = [node.results, *(region.arguments for region in node.regions)]
+            pairs = [pair for side in sides for pair in zip(node.operands, side)]
+        elif node.regions or any(math.prod(operand.shape) > 1 for operand in node.operands[1:]):
+            pairs = []
+        else:
+            pairs = list(zip(node.operands, node.results))
+        origins.update({result: origins[operand] for operand, result in pairs if operand in origins})
+    return origins
+
+
+def _role(plan: Plan, products: list[tuple[ComputeStep, int, Value, float]], axes: Axes) -> str:
+    work, stored = Counter[str](), {copy.value: copy.sharding for copy in plan.body.arguments}
+    for step, index, weight, flops in products:
+        role = _role_in(step, index, axes)
+        is_stored_split = role == "data" and axes[0] in stored[weight].tiled
+        work["fully sharded data" if is_stored_split else role] += round(flops)
+    return max(work, key=work.__getitem__, default="data")
+
+
+def _role_in(step: ComputeStep, weight: int, axes: Axes) -> str:
+    rule = step.choice.rule
+    factor = next((f for f, own in enumerate(step.choice.axes) if axes[0] in own), None)
+    if factor is None:
+        return "replicated"
+    of_weight, of_result = (sum(dims, ()) for dims in (rule.operands[weight], rule.results[0]))
+    rows = [f for i, dims in enumerate(rule.operands) if i != weight for f in sum(dims, ())]
+    if factor in of_weight:
+        return "expert" if factor in rows and factor in of_result else "model"
+    own_rows = [f for f in rows if f not in of_weight]
+    return "sequence" if factor in own_rows[1:] else "data"
