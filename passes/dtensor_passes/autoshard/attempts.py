@@ -26,6 +26,8 @@ from .options import ShardingOptions
 from .roles import batch_factors
 from .solver import Solved, solve_graph
 from .source import Source, read_source
+from .staging import microbatches_in
+from .summary import describe, roles_of
 from .write import Writer
 
 _FIRST_LIMIT, _TIGHTENINGS, _MARGIN = 1.25, 3, 0.995
@@ -51,6 +53,12 @@ class Attempt(NamedTuple):
     layout: Layout
     solved: Solved
     figures: Figures
+    roles: dict[str, int]
+    microbatches: int | None
+
+    @property
+    def words(self) -> str:
+        return describe(self.roles, self.microbatches)
 
     @property
     def module(self) -> ir.Operation:
@@ -113,12 +121,13 @@ class LayoutPlanner:
         self.work += solved.work
         if solved.solution.gap is not None:
             self.gaps.append(solved.solution.gap)
+        roles = roles_of(solved.plan, layout.mesh)  # Writing erases some of the graph's ops.
         Writer(solved.plan, layout.mesh).write()
         module = solved.plan.graph.module
         if self._options.memory_budget is not None:
             module.attributes[BUDGETED] = ir.UnitAttr.get()
         record_machine(module, None)
-        return Attempt(source, layout, solved, self._measure(module, layout.mesh))
+        return Attempt(source, layout, solved, self._measure(module, layout.mesh), roles, microbatches_in(module))
 
     def _solve(self, source: Source, layout: Layout, limit: int | None) -> Solved:
         options, mesh = self._options, layout.mesh

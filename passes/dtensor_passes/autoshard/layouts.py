@@ -102,8 +102,8 @@ class AnyMesh:
         return [self._layout(s, d, m) for s, d, m in moved if s > 1 and layers.layers % s == layers.batch % d == 0]
 
     def _layout(self, stages: int, *sizes: int) -> Layout:
-        named = dict(zip(_NAMES, [size for size in sizes if size > 1] or [1] * (stages == 1)))
-        mesh = Mesh.of({STAGE: stages} | named if stages > 1 else named)
+        named = dict(zip(_NAMES, [size for size in sizes if size > 1]))
+        mesh = Mesh.of({STAGE: stages} | named if stages > 1 else named or {_NAMES[0]: 1})
         layout = Layout(self._own if self._own and self._own.mesh == mesh else SdyMesh(mesh))
         return replace(layout, stage_axis=STAGE, data_shards=sizes[0]) if stages > 1 else layout
 

@@ -19,8 +19,7 @@ from .layouts import Layout, least_bubble, other_counts
 from .meshes import allowed_meshes
 from .options import ShardingOptions, ShardingPlan, Spec
 from .source import Source, kept_source, read_source
-from .staging import as_annotated, pipeline_figures, stacked_layers, with_stages
-from .summary import describe, roles_of
+from .staging import as_annotated, stacked_layers, with_stages
 
 _QUIET_SECONDS = 2
 _MOST_LAYOUTS, _MOST_WORK = 12, 40_000
@@ -73,8 +72,7 @@ class Planner:
         body, mesh = best.solved.plan.body, best.layout.mesh
         inputs, outputs = (tuple(_spec(c.sharding, mesh) for c in side) for side in (body.arguments, body.results))
         machine = self._topology.name if self._topology.is_machine else None
-        _, microbatches = pipeline_figures(best.module) or (1, None)
-        words = describe(best), microbatches, self._runners_up(best)
+        words = best.words, best.microbatches, self._runners_up(best)
         replace_contents(self._module, best.module)
         figures = seconds, round(received), peak, gap, machine
         return ShardingPlan(self._module, best.layout.sizes, inputs, outputs, *figures, *words)
@@ -102,12 +100,11 @@ class Planner:
 
     def _neighbours(self, attempt: Attempt) -> list[Layout]:
         """The most promising first."""
-        may_split = len(roles_of(attempt)) > 1 and self._planner.work < _MOST_WORK / 3  # Three axes take that long.
+        may_split = len(attempt.roles) > 1 and self._planner.work < _MOST_WORK / 3  # Three axes take that long.
         found = self._meshes.neighbours(attempt.layout, self._layers, may_split)
         found.sort(key=lambda layout: least_bubble(layout, self._layers))
-        figures = pipeline_figures(attempt.module)
-        if self._layers and attempt.layout.stage_axis and figures and not self._options.microbatches:
-            found += other_counts(attempt.layout, figures[1], self._layers)
+        if self._layers and attempt.layout.stage_axis and attempt.microbatches and not self._options.microbatches:
+            found += other_counts(attempt.layout, attempt.microbatches, self._layers)
         return found
 
     def _better(self, best: Attempt, layout: Layout, least_gain: float) -> Attempt:
@@ -121,7 +118,7 @@ class Planner:
         if (source := self._with_stages(layout) if layout.stage_axis else self._as_annotated(layout)) is None:
             return best
         attempt = self._attempts[layout] = self._planner.plan(source, layout)
-        self._progress(layout, f"{describe(attempt)} {self._verdict(attempt, best)}")
+        self._progress(layout, f"{attempt.words} {self._verdict(attempt, best)}")
         to_beat = self._excess(best), best.figures.seconds * (1 - least_gain)
         return attempt if (self._excess(attempt), attempt.figures.seconds) < to_beat else best
 
@@ -149,7 +146,7 @@ class Planner:
         others.sort(key=lambda attempt: (attempt is not best, self._excess(attempt), attempt.figures.seconds))
         verdicts: dict[str, str] = {}
         for attempt in others:
-            verdicts.setdefault(describe(attempt), self._verdict(attempt, best))
+            verdicts.setdefault(attempt.words, self._verdict(attempt, best))
         return tuple(f"{words} {verdict}" for words, verdict in verdicts.items())[1 : 1 + _RUNNERS_UP]
 
     def _verdict(self, attempt: Attempt, rival: Attempt) -> str:

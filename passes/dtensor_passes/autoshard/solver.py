@@ -45,6 +45,9 @@ class Solved(NamedTuple):
 class _RegularPrices(Prices):
     """Unless it costs time, a weight is split along its longest dimension, in mesh order. Like weights then agree."""
 
+    carried_excess_price = 5 / 4
+    """More than the second gather that a whole gathered stack would save. The partitioner's memory limit bars that."""
+
     def __init__(self, model: TimeModel, problem: Problem) -> None:
         super().__init__(model)
         heavy = [d for d in problem.decisions if d.kind is Kind.OP and d.node.rules[0].heavy]

@@ -35,7 +35,7 @@ def kept_source(module: ir.Module, keep: str, stated: int, devices: int) -> Sour
     ops = all_ops(copy)
     kept = [op for op in ops if op.name != "sdy.mesh" and _is_annotated(op, HLO, SDY, "sharding", "in_shardings")]
     if kept and stated not in (1, devices):
-        advice = "plan for as many" + ", or use keep=none" * (keep != "none")
+        advice = "plan for as many" if keep == "none" else "plan for as many, or use keep=none"
         raise op_error(kept[0], f"is annotated for {stated} devices, but the mesh has {devices}; {advice}")
     for op in ops:
         if CHOICE in op.attributes:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.quoting import quote
-from dtensor_dialect.walk import all_ops, ops_named
+from dtensor_dialect.walk import ops_named
 
 from ..planners.topology import TimeModel
 from ..spmd.pipeline.candidates import Candidate, find_candidates
@@ -52,9 +52,7 @@ def with_stages(
     return pipelined and source._replace(module=pipelined)
 
 
-def pipeline_figures(module: ir.Operation) -> tuple[int, int] | None:
-    """The stages and micro-batches of the module's first pipeline."""
-    for op in all_ops(module):
-        if op.name == "stablehlo.while" and PIPELINE in op.attributes:
-            return op.attributes[PIPELINE]["stages"].value, op.attributes[PIPELINE]["microbatches"].value
-    return None
+def microbatches_in(module: ir.Operation) -> int | None:
+    """Of the module's first pipeline."""
+    loops = (op for op in ops_named(module, {"stablehlo.while"}) if PIPELINE in op.attributes)
+    return next((op.attributes[PIPELINE]["microbatches"].value for op in loops), None)

@@ -6,30 +6,27 @@ import math
 from collections import Counter
 
 from dtensor_dialect.axes import Axes
+from dtensor_dialect.sdy_sharding import SdyMesh
 
 from ..spmd.graph import Graph, Value
 from ..spmd.plan import ComputeStep, Plan
 from ..spmd.read.annotations import PIPELINE
-from .attempts import Attempt
 from .roles import updated_arguments
-from .staging import pipeline_figures
 
 _ORDER = ("data", "fully sharded data", "sequence", "stage", "expert", "model", "replicated")
 
 
-def describe(attempt: Attempt) -> str:
-    words = " × ".join(f"{role} {size}" for role, size in roles_of(attempt).items()) or "one device"
-    figures = pipeline_figures(attempt.module)
-    return f"{words}, {figures[1]} micro-batches" if figures else words
+def describe(roles: dict[str, int], microbatches: int | None) -> str:
+    words = " × ".join(f"{role} {size}" for role, size in roles.items()) or "one device"
+    return f"{words}, {microbatches} micro-batches" if microbatches else words
 
 
-def roles_of(attempt: Attempt) -> dict[str, int]:
+def roles_of(plan: Plan, mesh: SdyMesh) -> dict[str, int]:
     """The size of each kind of parallelism. An axis counts as what it splits in most of the work on weights."""
-    plan, mesh = attempt.solved.plan, attempt.layout.mesh
     products = _products(plan)
     pipelines = (node for node in plan.graph.body.walk() if PIPELINE in node.op.attributes)
     stages, sizes = next((node.manual for node in pipelines if node.manual), ()), dict[str, int]()
-    for name, size in attempt.layout.sizes.items():
+    for name, size in zip(mesh.mesh.names, mesh.mesh.sizes):
         if axes := mesh.axes(name):
             role = "stage" if axes[0] in stages else _role(plan, products, axes)
             sizes[role] = sizes.get(role, 1) * size

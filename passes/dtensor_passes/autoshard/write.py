@@ -123,7 +123,7 @@ class Writer:
         node, op = step.node, step.node.op
         homes = [self._plan.homes[value] for value in node.results]
         self._annotate(node, [home if v.bound or _is_stated(home) else None for v, home in zip(node.results, homes)])
-        if isinstance(step, ComputeStep):
+        if isinstance(step, ComputeStep) and _is_stated(homes[0]._replace(partial=())):  # or else there is no choice
             is_annotated = SDY in op.attributes or HLO in op.attributes or not any(v.shape for v in node.results)
             if not is_annotated or _pin(step) != implied_pin(node, homes[0]):
                 op.attributes[CHOICE] = pin_attribute(_pin(step))

@@ -24,7 +24,7 @@ _PIECES = {"stablehlo.dynamic_slice": -1, "stablehlo.slice": -1, "stablehlo.dyna
 """These ops touch only a piece of their operand, which is as large as this one of their operands and results."""
 _MAX_HUBS = 6
 _SPREAD_PRICE = 2**-9
-_EXCESS_PRICE, _CARRIED_EXCESS_PRICE = 1 / 64, 1 / 2
+_EXCESS_PRICE = 1 / 64
 
 
 class Need(NamedTuple):
@@ -40,6 +40,8 @@ class Service(NamedTuple):
 
 
 class Prices:
+    carried_excess_price = 1 / 2
+
     def __init__(self, model: CostModel) -> None:
         self.model, self.rebuilder = model, Rebuilder()
         self.is_for_machine = isinstance(model, TimeModel) and model.topology.is_machine
@@ -68,7 +70,7 @@ class Prices:
         excess = value.tensor.shard_bytes(choice.results[0]) - value.tensor.shard_bytes(value.sharding)
         if decision.kind is Kind.CARRIED and self.is_for_machine:
             # Matmuls hide the gathers inside a loop, but not one before it. A price's unit is the time of a byte.
-            return self.model.price(cost) + max(0, excess) * _CARRIED_EXCESS_PRICE
+            return self.model.price(cost) + max(0, excess) * self.carried_excess_price
         return self.model.price(cost) + (self.model.price(Cost(received=excess * _EXCESS_PRICE)) if excess > 0 else 0)
 
     def _run(self, decision: Decision, choice: Choice) -> Cost | None:
