@@ -188,3 +188,18 @@ def test_parts_are_summed_before_a_manual_region_whose_axes_cut_across_theirs():
           return %r : tensor<1x4xf32> }"""
     a, b = [[1] * 4, [2] * 4], [[10] * 4, [20] * 4]
     assert on_devices(text, a, a, b, a, b, b) == [[[11] * 4]] * 3 + [[[22] * 4]] * 3
+
+
+def test_parts_along_an_axis_that_cuts_across_two_others():
+    """Devices 0 and 3 hold one part. That is independent of "x" and of "y", but not of both."""
+    text = """sdy.mesh @m = <["x"=2, "y"=2]>
+        sdy.mesh @other = <["x"=2, "y"=2], device_ids=[0, 1, 3, 2]>
+        func.func @main(%u: tensor<4x4xf32> {sdy.sharding = #sdy.sharding<@other, [{}, {}], unreduced={"y"}>},
+                        %w: tensor<4x4xf32> {sdy.sharding = #sdy.sharding<@m, [{"x"}, {"y"}]>})
+            -> (tensor<4x4xf32> {sdy.sharding = #sdy.sharding<@other, [{}, {}], unreduced={"y"}>}) {
+          %p = stablehlo.multiply %u, %w : tensor<4x4xf32>
+          %r = stablehlo.multiply %p, %w : tensor<4x4xf32>
+          return %r : tensor<4x4xf32> }"""
+    inputs = [[np.full((4, 4), part, np.float32), np.full((2, 2), 2, np.float32)] for part in (1, 10, 10, 1)]
+    results = dtensor_lower.run(dtensor_lower.parse(lowered(text)), inputs)
+    assert [np.unique(result[0]).tolist() for result in results.values()] == [[4], [40], [40], [4]]

@@ -109,7 +109,10 @@ class Menus:
 
     def assignments(self, rule: Rule, current: Assignment, reserved: Axes) -> list[Assignment]:
         """Each way to place the units that `reserved` leaves free. A unit may pad a factor by less than half."""
-        units = [unit for unit in self.units if ax.independent(reserved + unit)]
+        units: list[Axes] = []
+        for unit in self.units:  # In another device order, an axis can be independent of each unit but not of all.
+            if ax.independent(sum(units, reserved) + unit):
+                units.append(unit)
         others = independent_part(sum([current[f] for f in rule.splittable], ()), sum(units, reserved))
         kept = [tuple(axis for axis in axes if axis in others) for axes in current]
         key = rule.sizes, tuple(rule.splittable), tuple(kept), reserved
