@@ -172,6 +172,10 @@ def convolution(d, x):
     y = d.new((math.prod(groups.values()) * d.int(1, 4), features // groups["feature"], *kernel))
     orders = [d.order(rank + 2) if d.flip() else list(range(rank + 2)) for _ in range(3)]
     numbers = lax.ConvDimensionNumbers(*(tuple(np.argsort(order).tolist()) for order in orders))
+    padding = list(padding)
+    for i, (low, high) in enumerate(padding):
+        if jax.__version_info__ < (0, 11) and base[i] == 1 and low < 0 < high:  # The reference would be wrong.
+            x, padding[i] = lax.slice_in_dim(x, -low, None, axis=2 + i), (0, high)
     x, y = x.transpose(orders[0]), y.transpose(orders[1])
     return lax.conv_general_dilated(x, y, strides, padding, base, dilation, numbers, *groups.values())
 

@@ -301,3 +301,15 @@ def test_random_bits_per_shard_differ_between_shards_and_draws():
     run = runner(text, 4, random_bits="per-shard")
     state, first = run(state)
     assert len(np.unique([first, run(state)[1]])) == 48
+
+
+@pytest.mark.parametrize("padding", ["0_0x-1_1", "1_1x-1_1", "1_1x-2_1"])
+def test_a_convolution_whose_padding_crops_one_end_and_extends_the_other(padding):
+    (top, bottom), (left, right) = (map(int, pair.split("_")) for pair in padding.split("x"))
+    x, kernel = (RNG.integers(-3, 4, shape).astype(np.float32) for shape in ((2, 8, 7, 4), (3, 2, 4, 2)))
+    padded = np.pad(x[:, :, -left:], [(0, 0), (top, bottom), (0, right), (0, 0)])
+    want = np.einsum("bhwfij,ijfo->bhwo", np.lib.stride_tricks.sliding_window_view(padded, (3, 2), (1, 2)), kernel)
+    text = hlo(f"""x = f32[2,8,7,4] parameter(0), {split(1, 4, 2)}
+        ROOT r = f32{list(want.shape)} convolution(x, f32[3,2,4,2] parameter(1)), window={{size=3x2 pad={padding}}},
+            dim_labels=b01f_01io->b01f, {split(1, 4, 2)}""")
+    np.testing.assert_array_equal(runner(text, 2)(x, kernel)[0], want)

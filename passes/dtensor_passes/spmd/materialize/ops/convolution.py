@@ -28,7 +28,7 @@ def emit_convolution(site: Site, rule: ConvolutionRule) -> Sequence[ir.Value]:
     starts: list[Index] = [0] * len(shape)
     padding, strides, base = [], [], []
     for s in rule.spatial:
-        _, kernel_dim, output_dim = s.dims
+        input_dim, kernel_dim, output_dim = s.dims
         taps = shape_of(operands[1])[kernel_dim]
         if local := rule.local_window(s, choice):
             shape[output_dim] = local.outputs
@@ -40,6 +40,12 @@ def emit_convolution(site: Site, rule: ConvolutionRule) -> Sequence[ir.Value]:
             padding.append((s.window.low, s.window.high))
         strides.append(max(1, taps - 1) if s.split is Split.ALL else s.window.stride)
         base.append(taps if s.split is Split.ALL else s.window.base)
+        # In jaxlib 0.10, XLA's CPU kernel reads past its input if padding crops one end and extends the other.
+        (low, high), sizes = padding[-1], list(shape_of(operands[0]))
+        if base[-1] == 1 and -sizes[input_dim] < low < 0 < high:
+            sizes[input_dim] += low
+            operands[0] = b.block(operands[0], [-low if d == input_dim else 0 for d in range(len(sizes))], sizes)
+            padding[-1] = 0, high
     attrs = {"padding": pairs_attr(padding), "window_strides": array(strides), "lhs_dilation": array(base)}
     if rule.group_count:
         attrs[rule.group_count] = i64(ceil_div(rule.sizes[0], ax.count(choice.axes[0])))
