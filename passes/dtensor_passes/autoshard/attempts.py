@@ -20,7 +20,7 @@ from ..options import TargetName
 from ..planners.topology import TimeModel, Topology
 from ..spmd.read.annotations import BUDGETED, PIPELINE
 from ..spmd.spmd_partition import SpmdPartition
-from .layouts import Layout
+from .layouts import MeshLayout
 from .menus import Restrictions
 from .options import ShardingOptions
 from .roles import batch_factors
@@ -50,7 +50,7 @@ class Attempt(NamedTuple):
     """A plan that is written into its graph's module, with the figures of the per-device program that follows."""
 
     source: Source
-    layout: Layout
+    layout: MeshLayout
     solved: Solved
     figures: Figures
     roles: dict[str, int]
@@ -67,7 +67,7 @@ class Attempt(NamedTuple):
 
 class LayoutPlanner:
     def __init__(
-        self, options: ShardingOptions, topology: Topology, deadline: float, progress: Callable[[Layout, str], None]
+        self, options: ShardingOptions, topology: Topology, deadline: float, progress: Callable[[MeshLayout, str], None]
     ) -> None:
         self._options, self._topology, self._deadline, self._progress = options, topology, deadline, progress
         self.gaps: list[float] = []
@@ -75,7 +75,7 @@ class LayoutPlanner:
         self.work = 0
         """A measure of the time spent that is the same on every machine."""
 
-    def plan(self, source: Source, layout: Layout) -> Attempt:
+    def plan(self, source: Source, layout: MeshLayout) -> Attempt:
         """The fastest plan that fits the budget, or else the smallest."""
         return self._with_overlap(self._within_budget(source, layout, self._options.memory_budget))
 
@@ -88,7 +88,7 @@ class LayoutPlanner:
             attempt = smaller
         return attempt
 
-    def _within_budget(self, source: Source, layout: Layout, budget: int | None) -> Attempt:
+    def _within_budget(self, source: Source, layout: MeshLayout, budget: int | None) -> Attempt:
         """The solver can only estimate the peak, so its limit is scaled by how far off it was the last time."""
         attempts, limit = list[Attempt](), None if budget is None else int(budget * _FIRST_LIMIT)
         for tightening in range(_TIGHTENINGS + 2):
@@ -115,7 +115,7 @@ class LayoutPlanner:
         record_spare_bytes(attempt.module, best)
         return attempt._replace(figures=tried[best])
 
-    def _attempt(self, source: Source, layout: Layout, limit: int | None) -> Attempt:
+    def _attempt(self, source: Source, layout: MeshLayout, limit: int | None) -> Attempt:
         """The fastest plan whose estimated peak is within `limit`, or else the smallest."""
         solved = self._solve(source, layout, limit)
         self.work += solved.work
@@ -129,7 +129,7 @@ class LayoutPlanner:
         record_machine(module, None)
         return Attempt(source, layout, solved, self._measure(module, layout.mesh), roles, microbatches_in(module))
 
-    def _solve(self, source: Source, layout: Layout, limit: int | None) -> Solved:
+    def _solve(self, source: Source, layout: MeshLayout, limit: int | None) -> Solved:
         options, mesh = self._options, layout.mesh
         graph = read_source(source, mesh.mesh.size)
         units = [axes for name in mesh.mesh.names if (axes := mesh.axes(name))]

@@ -20,7 +20,7 @@ _WEIGHTS_SHARE = 0.5
 
 
 @dataclass(frozen=True)
-class Layout:
+class MeshLayout:
     """A mesh, and which of its axes holds the stages of a pipeline. The solver finds what the others are for."""
 
     mesh: SdyMesh
@@ -44,19 +44,19 @@ class GivenMesh:
     def __init__(self, mesh: SdyMesh) -> None:
         self._mesh = mesh
 
-    def flat(self) -> list[Layout]:
-        return [Layout(self._mesh)]
+    def flat(self) -> list[MeshLayout]:
+        return [MeshLayout(self._mesh)]
 
-    def pipelined(self, layers: Candidate, weights: float) -> list[Layout]:
-        sizes, found = Layout(self._mesh).sizes, []
+    def pipelined(self, layers: Candidate, weights: float) -> list[MeshLayout]:
+        sizes, found = MeshLayout(self._mesh).sizes, []
         for name, stages in sizes.items():
             others = [size for other, size in sizes.items() if other != name]
             shards = dict.fromkeys(math.prod(others[:count]) for count in range(len(others) + 1))
             if stages > 1 and layers.layers % stages == 0:
-                found += [Layout(self._mesh, name, n) for n in shards if layers.batch % n == 0]
+                found += [MeshLayout(self._mesh, name, n) for n in shards if layers.batch % n == 0]
         return found
 
-    def neighbours(self, layout: Layout, layers: Candidate | None, may_split: bool) -> list[Layout]:
+    def neighbours(self, layout: MeshLayout, layers: Candidate | None, may_split: bool) -> list[MeshLayout]:
         return []
 
 
@@ -70,13 +70,13 @@ class AnyMesh:
         self._devices, self._any_order, self._own = devices, any_order, own
         self._host = math.gcd(devices, topology.levels[0].devices) if topology.levels else devices
 
-    def flat(self) -> list[Layout]:
+    def flat(self) -> list[MeshLayout]:
         """One axis, and two. On several hosts the second is a host, and `neighbours` lead to the other shapes."""
         n = self._devices
         minors = [n // x for x in _divisors(n)[1:-1] if self._any_order or x * x <= n]
         return [self._layout(1, n // y, y) for y in (1, *([self._host] if 1 < self._host < n else minors))]
 
-    def pipelined(self, layers: Candidate, weights: float) -> list[Layout]:
+    def pipelined(self, layers: Candidate, weights: float) -> list[MeshLayout]:
         """The fewest stages, of a host each, whose weights fit. `weights` is their size over the memory budget."""
         shapes = [
             (stages, self._devices // stages // model, model)
@@ -87,7 +87,7 @@ class AnyMesh:
         fitting = [shape for shape in shapes if weights / (shape[0] * shape[2]) <= _WEIGHTS_SHARE]
         return [self._layout(*shape) for shape in fitting[:1] or shapes[-1:]]
 
-    def neighbours(self, layout: Layout, layers: Candidate | None, may_split: bool) -> list[Layout]:
+    def neighbours(self, layout: MeshLayout, layers: Candidate | None, may_split: bool) -> list[MeshLayout]:
         """Those that move a prime factor from one axis to another, or with `may_split` to a third axis."""
         if layout.stage_axis is None:
             sizes = (*layout.mesh.mesh.sizes, 1)[: max(2, len(layout.sizes))]
@@ -101,21 +101,21 @@ class AnyMesh:
         moved = _moved((stages, data, self._devices // stages // data))
         return [self._layout(s, d, m) for s, d, m in moved if s > 1 and layers.layers % s == layers.batch % d == 0]
 
-    def _layout(self, stages: int, *sizes: int) -> Layout:
+    def _layout(self, stages: int, *sizes: int) -> MeshLayout:
         named = dict(zip(_NAMES, [size for size in sizes if size > 1]))
         mesh = Mesh.of({STAGE: stages} | named if stages > 1 else named or {_NAMES[0]: 1})
-        layout = Layout(self._own if self._own and self._own.mesh == mesh else SdyMesh(mesh))
+        layout = MeshLayout(self._own if self._own and self._own.mesh == mesh else SdyMesh(mesh))
         return replace(layout, stage_axis=STAGE, data_shards=sizes[0]) if stages > 1 else layout
 
 
-def other_counts(layout: Layout, microbatches: int, layers: Candidate) -> list[Layout]:
+def other_counts(layout: MeshLayout, microbatches: int, layers: Candidate) -> list[MeshLayout]:
     """The layout with half and with twice as many micro-batches."""
     rows = layers.batch // (layout.data_shards or 1)
     counts = (microbatches // 2, microbatches * 2)
     return [replace(layout, microbatches=count) for count in counts if layout.stages <= count <= rows]
 
 
-def least_bubble(layout: Layout, layers: Candidate | None) -> float:
+def least_bubble(layout: MeshLayout, layers: Candidate | None) -> float:
     """How much longer than its work a step takes at least, as a factor."""
     if layers is None or layout.stage_axis is None:
         return 1

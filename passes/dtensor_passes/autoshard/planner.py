@@ -15,7 +15,7 @@ from ..spmd.decide.optimize import decide_unsharded
 from ..spmd.pipeline.candidates import Candidate
 from ..spmd.read.prepare import prepare
 from .attempts import Attempt, LayoutPlanner, replace_contents
-from .layouts import Layout, least_bubble, other_counts
+from .layouts import MeshLayout, least_bubble, other_counts
 from .meshes import allowed_meshes
 from .options import ShardingOptions, ShardingPlan, Spec
 from .source import Source, kept_source, read_source
@@ -54,7 +54,7 @@ class Planner:
         self._source = kept_source(module, options.keep, stated.devices, self._devices)
         self._deadline = self._start + options.time_limit
         self._planner = LayoutPlanner(options, self._topology, self._deadline, self._progress)
-        self._attempts: dict[Layout, Attempt | None] = {}
+        self._attempts: dict[MeshLayout, Attempt | None] = {}
         self._layers: Candidate | None = None
         self._work = 0.0
         """The seconds that a device's share of the matmuls takes at least, where there are `_layers`."""
@@ -98,7 +98,7 @@ class Planner:
             best = self._better(best, untried[0], _LEAST_GAIN)
         return best
 
-    def _neighbours(self, attempt: Attempt) -> list[Layout]:
+    def _neighbours(self, attempt: Attempt) -> list[MeshLayout]:
         """The most promising first."""
         may_split = len(attempt.roles) > 1 and self._planner.work < _MOST_WORK / 3  # Three axes take that long.
         found = self._meshes.neighbours(attempt.layout, self._layers, may_split)
@@ -107,7 +107,7 @@ class Planner:
             found += other_counts(attempt.layout, attempt.microbatches, self._layers)
         return found
 
-    def _better(self, best: Attempt, layout: Layout, least_gain: float) -> Attempt:
+    def _better(self, best: Attempt, layout: MeshLayout, least_gain: float) -> Attempt:
         """Plans the layout, unless its bubble alone makes it too slow or the time is up."""
         self._attempts[layout], least = None, self._work * least_bubble(layout, self._layers)
         if not self._excess(best) and least >= best.figures.seconds:
@@ -122,17 +122,17 @@ class Planner:
         to_beat = self._excess(best), best.figures.seconds * (1 - least_gain)
         return attempt if (self._excess(attempt), attempt.figures.seconds) < to_beat else best
 
-    def _as_annotated(self, layout: Layout) -> Source:
+    def _as_annotated(self, layout: MeshLayout) -> Source:
         if not self._options.pipeline:
             return self._source
         return as_annotated(self._source, self._devices, self._options.microbatches, self._clock(layout))
 
-    def _with_stages(self, layout: Layout) -> Source | None:
+    def _with_stages(self, layout: MeshLayout) -> Source | None:
         assert self._layers
         with diagnostics_to(lambda diagnostic: None):
             return with_stages(self._source, layout, self._layers, self._options.microbatches, self._clock(layout))
 
-    def _clock(self, layout: Layout) -> TimeModel | None:
+    def _clock(self, layout: MeshLayout) -> TimeModel | None:
         return TimeModel(topology=self._topology, mesh=layout.mesh.mesh) if self._topology.is_machine else None
 
     def _excess(self, attempt: Attempt) -> int:
@@ -160,7 +160,7 @@ class Planner:
         cause = max(own.parts, key=lambda part: own.parts[part] - other.parts[part])
         return f"is {own.seconds / other.seconds - 1:.1%} slower, mostly for {cause}"
 
-    def _progress(self, layout: Layout, message: str) -> None:
+    def _progress(self, layout: MeshLayout, message: str) -> None:
         if (elapsed := time.monotonic() - self._start) > _QUIET_SECONDS:
             remark(self._location, f"auto-shard, after {elapsed:.0f} s, mesh {list(layout.sizes.values())}: {message}")
 

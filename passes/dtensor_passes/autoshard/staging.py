@@ -12,7 +12,7 @@ from ..spmd.pipeline.rewrite import make_pipelines
 from ..spmd.read.annotations import PIPELINE, SDY
 from ..spmd.read.graphs import is_entry
 from ..spmd.read.unshard import as_dict
-from .layouts import Layout
+from .layouts import MeshLayout
 from .source import Source, declare_mesh
 
 
@@ -31,7 +31,7 @@ def as_annotated(source: Source, devices: int, microbatches: int | None, clock: 
 
 
 def with_stages(
-    source: Source, layout: Layout, layers: Candidate, microbatches: int | None, clock: TimeModel | None
+    source: Source, layout: MeshLayout, layers: Candidate, microbatches: int | None, clock: TimeModel | None
 ) -> Source | None:
     """The layers split along the layout's stage axis. None if an annotation says otherwise, or no pipeline follows."""
     if source.binds_boundary:
