@@ -63,7 +63,13 @@ def test_only_loops_with_collectives_become_tensorflows():
 
 def test_each_branch_of_a_switch_in_a_loop():
     branches = [lambda x: x - x.mean(), lambda x: x * 2, lambda x: x[::-1]]
-    names = check(lambda x: jax.lax.fori_loop(0, 4, lambda i, x: jax.lax.switch(i, branches, x), x), placed((4,), "x"))
+    split = placed((64,), "x")
+
+    def trip(i, x):
+        x = jax.lax.with_sharding_constraint(x, split.sharding)
+        return jax.lax.with_sharding_constraint(jax.lax.switch(i, branches, x), split.sharding)
+
+    names = check(lambda x: jax.lax.fori_loop(0, 4, trip, x), split)
     assert names.count("tf.IfRegion") == 2
 
 

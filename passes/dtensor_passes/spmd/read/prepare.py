@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -185,7 +186,7 @@ def _shardy_propagation(module: ir.Operation) -> str:
     Equal ops are then merged. XLA would merge them later, so a plan must know how long their one result lives.
     """
     whole = str(native_pipeline("sdy-propagation-pipeline", module.context))
-    whole = whole.replace(",sdy-save-module", "").replace(f",{_LIFTING}", "")  # The meshes are lifted already.
+    whole = re.sub(rf",(sdy-save-module|{_LIFTING})(\{{[^}}]*\}})?", "", whole)  # The meshes are lifted already.
     kept, found, _ = whole.partition(f",func.func({_FIRST_OF_EXPORT}")
     if not found or _PROPAGATION not in kept or any(name in kept for name in _LATER_IN_EXPORT):
         advice = "install a jaxlib that dtensor-lower supports"
