@@ -30,8 +30,10 @@ from .staging import microbatches_in
 from .summary import describe, roles_of
 from .write import Writer
 
-_FIRST_LIMIT, _TIGHTENINGS, _MARGIN = 1.25, 3, 0.995
+_FIRST_LIMIT, _TIGHTENINGS, _MARGIN = 1.25, 4, 0.995
 """The first limit is above the budget, so that no plan is missed only because its peak is overestimated."""
+_LEAST_SCALE = 0.85
+"""The estimate is off by another factor for each plan, so one that is far off must not ask for the impossible."""
 _SPENDERS = 3
 """Gathering early, reducing late and combining may each spend the spare bytes."""
 
@@ -97,7 +99,9 @@ class LayoutPlanner:
                 return last
             if last.solved.solution.peak > limit:  # the smallest that the solver knows
                 break
-            scale = budget / last.figures.peak * _MARGIN**tightening if tightening < _TIGHTENINGS else 0
+            scale = (
+                max(budget / last.figures.peak * _MARGIN**tightening, _LEAST_SCALE) if tightening < _TIGHTENINGS else 0
+            )
             limit = int(last.solved.solution.peak * scale)
         return min(attempts, key=lambda attempt: attempt.figures.peak)
 

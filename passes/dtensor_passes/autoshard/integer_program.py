@@ -22,8 +22,10 @@ from ..spmd.decide.network import Array, Indices, Labels, Network
 _MARGIN = 4
 _OPTIMAL, _INFEASIBLE = 0, 2
 """The statuses of a search that finished. After a time limit or an error, a better plan may exist."""
-_LEAST_ROUNDS, _COLUMN_ROUNDS = 4, 60_000
-"""Each round watches one more position. A small program gets more than the least: about this many for one column."""
+_FEW_COLUMNS, _ROUNDS_IF_FEW, _ROUNDS = 1000, 50, 2
+"""Each round watches one more position. Only a small program can afford to watch all that matter."""
+_COLUMN_NODES, _NODE_LIMIT = 50_000, "Solution limit"
+"""Branching ends after about this many nodes for one column, which HiGHS reports in these words."""
 _COST_RANGE = 1e7  # HiGHS's tolerances are absolute, and the costs that break ties are small
 
 
@@ -91,7 +93,7 @@ class IntegerProgram:
     ) -> Outcome:
         """The last column is the peak, as a fraction of `limit`."""
         upper, bound = np.append(np.isfinite(self._costs), 1.0), 0.0
-        rounds_left = max(_LEAST_ROUNDS, _COLUMN_ROUNDS // len(costs))
+        rounds_left = _ROUNDS_IF_FEW if len(costs) <= _FEW_COLUMNS else _ROUNDS
         while (left := deadline - time.monotonic()) > 0:
             if not rounds_left:
                 return Outcome(None, bound, True)
@@ -106,15 +108,16 @@ class IntegerProgram:
                     integrality=np.arange(len(costs)) < self._starts[-1],
                     bounds=optimize.Bounds(0, upper),
                     constraints=[self._consistent, *memory],
-                    options={"time_limit": left, "mip_rel_gap": gap},
+                    options={"time_limit": left, "mip_rel_gap": gap, "node_limit": max(1, _COLUMN_NODES // len(costs))},
                 )
             bound = max(bound, result.mip_dual_bound or 0)
+            is_finished = result.status in (_OPTIMAL, _INFEASIBLE) or _NODE_LIMIT in result.message
             if result.x is None:
-                return Outcome(None, bound, result.status == _INFEASIBLE)
+                return Outcome(None, bound, is_finished)
             labels = [int(kept[result.x[s : s + len(kept)].argmax()]) for kept, s in zip(self._kept, self._starts)]
             peak, position = self._network.peak(labels)
             if limit is None or (peak <= limit if fixed else position in watched):
-                return Outcome(labels, bound, result.status == _OPTIMAL)
+                return Outcome(labels, bound, is_finished)
             if position in watched:  # over the limit by less than HiGHS's tolerance
                 upper[-1] -= 1e-5
             else:
