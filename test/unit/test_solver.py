@@ -104,6 +104,6 @@ def test_no_pass_is_worse_than_its_start(seed):
 
 
 def test_an_error_of_the_solver_is_no_finished_search(monkeypatch):
-    failed = SimpleNamespace(x=None, status=4, mip_dual_bound=None)
+    failed = SimpleNamespace(x=None, status=4, message="Solve error", mip_dual_bound=None)
     monkeypatch.setattr(integer_program.optimize, "milp", lambda *args, **kwargs: failed)
     assert solve(made_up(0), None, None, math.inf).gap > 0
