@@ -12,6 +12,7 @@ from dtensor_lower._verify.verify import Verifier
 from dtensor_lower.runtime import xla
 from dtensor_lower.runtime.jobs import run_all
 from dtensor_passes.spmd.spmd_partition import SpmdPartition
+from jax_settings import using_shardy
 
 ADD = "add { a = f32[] parameter(0)\n b = f32[] parameter(1)\n ROOT s = f32[] add(a, b) }\n"
 
@@ -67,9 +68,5 @@ def array(shape, *spec, dtype=np.float32):
 
 def exported(function, *arguments, out=None, shardy=True):
     """A JAX function as Shardy or `mhlo.sharding` input, on a mesh with x=2 and y=4."""
-    before = jax.config.jax_use_shardy_partitioner
-    jax.config.update("jax_use_shardy_partitioner", shardy)
-    try:
+    with using_shardy(shardy):
         return jax.jit(function, **({"out_shardings": out} if out else {})).lower(*arguments).as_text()
-    finally:
-        jax.config.update("jax_use_shardy_partitioner", before)

@@ -20,6 +20,7 @@ import step_models
 from dtensor_lower import Error
 from dtensor_lower.jax import auto_shard, jit
 from dtensor_lower.jax._compiler import Compiler
+from jax_settings import persistent_cache
 
 pytestmark = pytest.mark.filterwarnings("error:.*(no sharding rule|donated buffers)")
 ARRAYS = step_models.Arrays(x=2, y=4)
@@ -325,23 +326,13 @@ def test_a_call_on_the_host_stays_a_call():
 
 
 def test_the_persistent_cache_keeps_our_program_apart_from_xlas(tmp_path):
-    from jax.experimental.compilation_cache import compilation_cache
 
     def entries_after(jit):
         assert_close(jit(lambda a, b: a @ b)(A, B), np.array(A) @ np.array(B))
         return len(list(tmp_path.glob("jit__lambda*-cache")))
 
-    settings = {"jax_compilation_cache_dir": str(tmp_path), "jax_persistent_cache_min_compile_time_secs": 0}
-    before = {name: getattr(jax.config, name) for name in settings}
-    try:
-        for item in settings.items():
-            jax.config.update(*item)
-        compilation_cache.reset_cache()
+    with persistent_cache(tmp_path):
         assert [entries_after(each) for each in (jit, jit, jax.jit)] == [1, 1, 2]
-    finally:
-        for item in before.items():
-            jax.config.update(*item)
-        compilation_cache.reset_cache()
 
 
 def test_explain_names_the_line_and_verify_uses_the_arguments():

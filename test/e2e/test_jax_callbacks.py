@@ -1,6 +1,5 @@
 """`custom_partitioning` and `inspect_array_sharding`, whose callbacks our partitioner calls."""
 
-import contextlib
 import re
 from unittest import mock
 
@@ -14,22 +13,17 @@ from jax.experimental.custom_partitioning import custom_partitioning
 import step_models
 from dtensor_lower import Error
 from dtensor_lower.jax import jit
+from jax_settings import using_shardy
 
 ARRAYS = step_models.Arrays(x=2, y=4)
 MESH, on = ARRAYS.mesh, ARRAYS.on
 A, B = ARRAYS.normal((8, 16), "x", "y"), ARRAYS.normal((16, 4), "y")
 
 
-@contextlib.contextmanager
 def shardy(is_on):
     if not is_on and jax.__version_info__ >= (0, 11):
         pytest.skip("this JAX always uses Shardy")
-    before = jax.config.jax_use_shardy_partitioner
-    jax.config.update("jax_use_shardy_partitioner", is_on)
-    try:
-        yield
-    finally:
-        jax.config.update("jax_use_shardy_partitioner", before)
+    return using_shardy(is_on)
 
 
 def product_and_width(seen, uses_shardy):

@@ -1,7 +1,6 @@
 """`dtensor_lower.jax.enable` and `python -m dtensor_lower.jax`."""
 
 import concurrent.futures
-import contextlib
 import gc
 import os
 import re
@@ -16,7 +15,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import P
-from jax.experimental.compilation_cache import compilation_cache
 from jaxlib.mlir import ir
 
 import dtensor_lower
@@ -25,6 +23,7 @@ from dtensor_lower import Error
 from dtensor_lower.jax import _agreement, _internals, enable
 from dtensor_lower.jax._compiler import Compiler
 from dtensor_passes import registry
+from jax_settings import persistent_cache
 
 ARRAYS = step_models.Arrays(x=2, y=4)
 A, B = ARRAYS.normal((8, 16), "x", "y"), ARRAYS.normal((16, 4), "y")
@@ -163,21 +162,6 @@ def test_no_module_stays_alive():
     with enable() as switch:
         jnp.exp(A)
         assert switch.programs and contexts() <= before
-
-
-@contextlib.contextmanager
-def persistent_cache(folder):
-    settings = {"jax_compilation_cache_dir": str(folder), "jax_persistent_cache_min_compile_time_secs": 0}
-    before = {name: getattr(jax.config, name) for name in settings}
-    try:
-        for item in settings.items():
-            jax.config.update(*item)
-        compilation_cache.reset_cache()
-        yield
-    finally:
-        for item in before.items():
-            jax.config.update(*item)
-        compilation_cache.reset_cache()
 
 
 def test_a_hit_in_the_persistent_cache_skips_the_passes(tmp_path):

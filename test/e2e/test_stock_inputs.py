@@ -1,6 +1,5 @@
 """The files that stock JAX and XLA write partition as the StableHLO that they came from."""
 
-import contextlib
 import re
 
 import jax
@@ -11,6 +10,7 @@ from jax import P, lax
 
 import dtensor_lower
 from expected_values import assert_computes, boundary, per_device
+from jax_settings import using_shardy
 from partitioning import ADD, assert_right, on
 
 A, B = np.random.default_rng(0).normal(size=(2, 8, 8)).astype("f")
@@ -54,16 +54,6 @@ def explicit(a, b):
         return product(a, b), b
 
 
-@contextlib.contextmanager
-def shardy(enabled):
-    before = jax.config.jax_use_shardy_partitioner
-    jax.config.update("jax_use_shardy_partitioner", enabled)
-    try:
-        yield
-    finally:
-        jax.config.update("jax_use_shardy_partitioner", before)
-
-
 def jitted(function):
     """Its first result is annotated, and its second is left to propagation."""
     return jax.jit(function, in_shardings=(on("x"), on(None, "y")), out_shardings=(on("y"), None), keep_unused=True)
@@ -88,7 +78,7 @@ def moved(source):
     + [(control_flow, False), (manual, False)],
 )
 def test_hlo_text_dumps_and_exports(function, with_shardy, tmp_path):
-    with shardy(with_shardy):
+    with using_shardy(with_shardy):
         lowered = jitted(function).lower(A, B)
         dump, compiled = dump_of(lowered, tmp_path)
         export = jax.export.export(jitted(function))(A, B).mlir_module_serialized
