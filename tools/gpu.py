@@ -20,7 +20,7 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 import large_models
 
 import dtensor_lower
-from dtensor_lower._explain.compiled import compiled_by_xla
+from dtensor_lower._explain.gpu_verdict import compiled_by_xla
 from dtensor_passes.machine.topology import Topology
 
 _KINDS = ("all_gather", "all_reduce", "reduce_scatter")

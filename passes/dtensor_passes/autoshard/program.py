@@ -10,8 +10,8 @@ from dtensor_dialect.sharding import Sharding
 from ..machine.topology import TimeModel
 from ..spmd.decide.search import Planned, Planner
 from ..spmd.graph import Graph, Node
-from ..spmd.read.auto_sharded import attach_plan, read_open
 from ..spmd.read.originals import Originals
+from ..spmd.read.planned_modules import attach_plan, read_open
 from ..spmd.read.prepare import prepare
 from ..spmd.record import PlanRecord
 from ..spmd.restructure.forms import Form

@@ -23,7 +23,7 @@ from ..spmd.restructure.pipelines.candidates import Candidate, stacked_layers
 from ..spmd.rules import RuleBook
 from .attempts import Attempt, LayoutPlanner, Read
 from .layouts import MeshLayout, least_bubble
-from .meshes import allowed_meshes
+from .mesh_option import allowed_meshes
 from .options import ShardingOptions
 from .roles import batch_factors, updated_arguments
 

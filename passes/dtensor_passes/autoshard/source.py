@@ -10,7 +10,7 @@ from dtensor_dialect.sdy_sharding import SdyMesh
 from dtensor_dialect.walk import all_ops
 
 from ..spmd.read.annotations import HLO, PLAN, SDY
-from ..spmd.read.auto_sharded import detach_plan
+from ..spmd.read.planned_modules import detach_plan
 from ..spmd.read.prepare import is_entry
 from ..spmd.read.unshard import is_constraint, strip_annotations
 from .shardy_form import respell

@@ -82,7 +82,7 @@ class LowerCollectives:
             try_each(_check_what_is_left, (op for op, name in zip(ops, names) if name in left))
         if distinct.isdisjoint(RESHARDS):
             return found, names
-        from dtensor_passes.lowering.reshards import expand_reshards
+        from dtensor_passes.lowering.expansion import expand_reshards
 
         expand_reshards(module, self._backend, self.nccl, self.gather)
         return find_collectives(module), [op.name for op in all_ops(module)]

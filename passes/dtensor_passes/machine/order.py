@@ -7,7 +7,7 @@ import heapq
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from .fusion import Launch
+from .launches import Launch
 from .tasks import Buffer
 
 

@@ -1,6 +1,6 @@
 """The one model of a step's time and memory. The search, budgets, auto-sharding and the report all ask it.
 
-tasks ─ fusion.py ─► launches ─ order.py, timeline.py ─► events ─ memory.py ─► bytes at each moment
+tasks ─ launches.py ─► launches ─ order.py, timeline.py ─► events ─ memory.py ─► bytes at each moment
 """
 
 from __future__ import annotations
@@ -8,8 +8,8 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-from .fusion import fuse
-from .hosts import move_to_host
+from .host_buffers import move_to_host
+from .launches import fuse
 from .memory import MemoryUse, memory_of
 from .order import as_written, hiding_latency
 from .tasks import Routine

@@ -12,7 +12,7 @@ from ..emit.merged import SCHEDULED
 from ..lowering.tensorflow.device_ids import add_device_ids
 from ..machine.topology import Topology
 from ..options import ByteSize
-from ..planners.combining import DEFAULT_BYTES
+from ..planners.bucket_sizes import DEFAULT_BYTES
 from .chains import fuse_chains
 from .combine import Limits, combine_small, split_large
 from .loops import sink_accumulations

@@ -31,8 +31,8 @@ from .decide.schedule.arrange import Arrangement
 from .decide.schedule.rings import RingSite
 from .decide.search import Planned, Planner
 from .graph import Graph
-from .read.auto_sharded import read_open
 from .read.originals import Originals
+from .read.planned_modules import read_open
 from .restructure.forms import Form
 from .rules import RuleBook
 from .rules.rule import Choice

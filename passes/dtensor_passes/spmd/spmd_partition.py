@@ -18,9 +18,9 @@ from .graph import Graph, collector_paused
 from .materialize.functions import materialize
 from .plan import Plan
 from .read.annotations import PLAN
-from .read.auto_sharded import detach_plan
-from .read.graphs import read_graphs
+from .read.entry_functions import read_graphs
 from .read.originals import Originals
+from .read.planned_modules import detach_plan
 from .read.prepare import prepare
 from .read.unruled import check_unruled
 from .rules import RuleBook

@@ -14,8 +14,8 @@ from dtensor_lower.runtime.gpu_compiler import check_can_compile
 from dtensor_passes.machine.topology import Topology
 
 from . import xla
-from .compiled import compiled_by_us, compiled_by_xla
 from .describe import describe
+from .gpu_verdict import compiled_by_us, compiled_by_xla
 from .report import Report
 from .suggest import mark_annotations, suggest
 

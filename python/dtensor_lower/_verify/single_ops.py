@@ -22,8 +22,8 @@ from dtensor_passes.spmd.spmd_partition import SpmdPartition
 
 from .compare import Mismatch, first_mismatch, why_blank
 from .inputs import drawn_inputs, under_a_root
+from .outcome import Difference, Verification
 from .tolerance import Tolerance, loses_negative_zeros, result_tolerances
-from .verification import Difference, Verification
 
 _NOT_REPEATABLE = {f"stablehlo.{name}" for name in ("rng", "infeed", "outfeed", "send", "recv")}
 _PYTHON_CALLBACK = re.compile(r"xla_\w*python_\w*callback")

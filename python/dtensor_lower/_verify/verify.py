@@ -25,10 +25,10 @@ from dtensor_passes.spmd.spmd_partition import SpmdPartition
 
 from .compare import Expected, first_mismatch, why_blank
 from .inputs import checked_inputs
+from .outcome import Difference, Verification
 from .reference import has_manual_regions, make_reference, why_no_reference
 from .single_ops import SingleOps, total_bytes, why_not_comparable
 from .tolerance import loses_negative_zeros, result_tolerances
-from .verification import Difference, Verification
 
 _REWRITTEN = "the rewrite for a pipeline or a memory budget, which only a run of the whole program can check"
 

@@ -17,7 +17,7 @@ from types import ModuleType
 from dtensor_dialect.errors import Error
 from dtensor_lower.jax import _internals
 from dtensor_lower.jax._compiler import Compiler
-from dtensor_lower.jax._reports import write_reports
+from dtensor_lower.jax._report_folder import write_reports
 from dtensor_lower.jax._switch import Switch, enable
 
 

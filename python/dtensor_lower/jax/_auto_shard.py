@@ -18,9 +18,9 @@ from dtensor_lower.jax import _internals
 from dtensor_lower.jax._compiler import Compiler
 from dtensor_lower.jax._context import TraceContext
 from dtensor_lower.jax._plan import Plan, Signature, dynamic, with_dynamic
+from dtensor_lower.jax._planned_module import Recorded
 from dtensor_lower.jax._platforms import automatic_mesh, lower_anywhere
 from dtensor_lower.jax._ports import memory_of, ports_of, shaped, shardings_for
-from dtensor_lower.jax._recorded import Recorded
 
 
 def auto_shard(

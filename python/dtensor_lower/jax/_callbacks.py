@@ -25,7 +25,7 @@ from dtensor_lower.jax._meshes import DeclaredMesh, declare_mesh, manual_computa
 from dtensor_passes import cudnn
 from dtensor_passes.analysis.attributes import plain_attributes
 from dtensor_passes.spmd.read.annotations import HLO, SDY, Annotations
-from dtensor_passes.spmd.read.graphs import read_graphs
+from dtensor_passes.spmd.read.entry_functions import read_graphs
 from dtensor_passes.spmd.read.prepare import prepare
 from dtensor_passes.spmd.rules import RuleBook
 

@@ -17,7 +17,7 @@ from dtensor_dialect.syntax import parse_mlir
 from dtensor_lower.jax._callbacks import Inspection, resolve_callbacks
 from dtensor_lower.jax._calls import PinnedCall, pin_calls, restore_calls
 from dtensor_lower.jax._internals import Target
-from dtensor_lower.jax._recorded import Recorded, make_plannable
+from dtensor_lower.jax._planned_module import Recorded, make_plannable
 from dtensor_lower.jax._wrap import wrap
 from dtensor_passes.machine.presets import preset_for
 from dtensor_passes.machine.topology import Topology

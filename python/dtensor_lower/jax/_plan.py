@@ -14,8 +14,8 @@ from dtensor_dialect.errors import Error
 from dtensor_lower.jax._compiler import Compiler
 from dtensor_lower.jax._context import TraceContext
 from dtensor_lower.jax._jit import Jits, Jitted
+from dtensor_lower.jax._planned_module import Recorded
 from dtensor_lower.jax._ports import shaped, shardings_for
-from dtensor_lower.jax._recorded import Recorded
 
 
 class Signature(NamedTuple):

@@ -16,9 +16,9 @@ from dtensor_dialect.errors import Error
 from dtensor_lower._parse import decode
 from dtensor_lower.jax._context import TraceContext
 from dtensor_lower.jax._plan import Plan, Signature
+from dtensor_lower.jax._planned_module import Recorded
 from dtensor_lower.jax._platforms import automatic_mesh
 from dtensor_lower.jax._ports import Port
-from dtensor_lower.jax._recorded import Recorded
 from dtensor_passes.autoshard.options import Spec
 from dtensor_passes.spmd.record import PlanRecord
 

@@ -21,12 +21,12 @@ from dtensor_lower.tensorflow._arguments import (
     spec_if_tensor,
     tensor_or_variable,
 )
-from dtensor_lower.tensorflow._compiled import Compiled, Compiler
 from dtensor_lower.tensorflow._compiler_ir import dtype_of_input
 from dtensor_lower.tensorflow._datasets import DATASETS, is_tracing, tracing
 from dtensor_lower.tensorflow._guard import one_at_a_time
 from dtensor_lower.tensorflow._layouts import DimAxes, leaf_axes
 from dtensor_lower.tensorflow._mesh_function import Call, MeshFunction
+from dtensor_lower.tensorflow._partitioning import Compiled, Compiler
 from dtensor_lower.tensorflow._replay import READING_OPS, Replay
 from dtensor_lower.tensorflow._shards import is_dtensor
 from dtensor_lower.tensorflow._source import Line, Source

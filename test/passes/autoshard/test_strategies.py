@@ -16,7 +16,7 @@ from dtensor_passes.spmd.decide.freedom import Freedom
 from dtensor_passes.spmd.decide.menus import Menus
 from dtensor_passes.spmd.decide.prices import Prices
 from dtensor_passes.spmd.decide.problem import Problem
-from dtensor_passes.spmd.read.auto_sharded import read_open
+from dtensor_passes.spmd.read.planned_modules import read_open
 from dtensor_passes.spmd.rules import RuleBook
 from sharding_problems import lowered
 

@@ -10,8 +10,8 @@ from dtensor_dialect import axes as ax
 from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.mesh import Mesh
 from dtensor_dialect.sharding import Sharding
-from dtensor_passes.lowering import reshards
-from dtensor_passes.lowering.reshards import expand_reshards
+from dtensor_passes.lowering import expansion
+from dtensor_passes.lowering.expansion import expand_reshards
 from dtensor_passes.machine.links import Level, Link
 from dtensor_passes.machine.topology import TimeModel, Topology
 from dtensor_passes.planners import fetch
@@ -143,7 +143,7 @@ def test_a_plan_for_hosts_with_slow_links_gives_the_right_shards(flavour, monkey
     topology = Topology("hosts", 1e12, Link(0, 1e9), levels=(Level(2, Link(0, 1e7), hierarchical=False),))
     for devices in [8, 12, 16] * 15:
         case, model = random_case(rng, devices, flavour), TimeModel(topology=topology, mesh=Mesh.of({"d": devices}))
-        monkeypatch.setattr(reshards, "model_for", lambda *_, model=model: model)
+        monkeypatch.setattr(expansion, "model_for", lambda *_, model=model: model)
         outcome, plan = run(case, rng), plan_reshard(case.shape, *case.shardings, 4, model)
         assert outcome.collectives == len(plan.transfers) <= 4, case
         assert outcome.received == pytest.approx(model.cost(plan.transfers).received, abs=0.1), case

@@ -18,7 +18,7 @@ from dtensor_passes.spmd.build import GraphBuilder, GraphCopier
 from dtensor_passes.spmd.decide.search import Planner
 from dtensor_passes.spmd.graph import Tensor
 from dtensor_passes.spmd.materialize.functions import materialize
-from dtensor_passes.spmd.read.graphs import read_graphs
+from dtensor_passes.spmd.read.entry_functions import read_graphs
 from dtensor_passes.spmd.read.originals import Originals
 from dtensor_passes.spmd.read.prepare import prepare
 from dtensor_passes.spmd.rules import RuleBook

@@ -7,7 +7,7 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 
-from ...machine.hosts import VIEWS
+from ...machine.host_buffers import VIEWS
 from ..graph import Value
 from ..plan import Plan
 from ..rules.rule import Choice

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 
-from ...machine.hosts import VIEWS
+from ...machine.host_buffers import VIEWS
 from ...machine.tasks import is_host_memory
 from ..graph import COPY, Node, Region, Value
 from ..rules.placement import goes_to_host, is_placement

@@ -11,7 +11,7 @@ from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.errors import describe_location
 
 from ...analysis.attributes import plain
-from .combiners import literal, order_decides, outline, overwrites, read_selector
+from .scalar_regions import literal, order_decides, outline, overwrites, read_selector
 
 
 def _splat(op: ir.Operation) -> int | float | None:

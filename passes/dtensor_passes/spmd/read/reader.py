@@ -19,9 +19,9 @@ from ..rules import RuleBook, has_rule
 from ..rules.elementwise import aligned
 from ..rules.placement import PLACEMENTS, goes_to_host
 from .annotations import HLO, SDY, WRITTEN, Annotation, unspecified_dims
-from .combiners import read_combiners
 from .manual_regions import ENTER, LEAVE, border
 from .prepare import BROADCAST, Prepared, is_disguised_broadcast
+from .scalar_regions import read_combiners
 from .signature import Signature
 from .tensors import tensor_of
 from .unreduced import keep_parts_apart

@@ -9,8 +9,8 @@ from .caches import update_caches_in_place
 from .chains import spread_chains
 from .editor import Editor
 from .frames import compute_in_place
+from .host_reads import exchange_on_the_device
 from .maps import spread_trips
-from .offloads import exchange_on_the_device
 from .parts import cut_into_parts
 from .tile_order import flatten_by_tiles
 from .transposes import transpose_small_sides

@@ -15,11 +15,11 @@ from torch.distributed.tensor import DTensor
 
 from dtensor_lower.torch._placements import Spec
 from dtensor_lower.torch._planning.gathering import reading, shards_of
-from dtensor_lower.torch._planning.planner import StepPlanner
+from dtensor_lower.torch._planning.schedules import StepPlanner
 from dtensor_lower.torch._recording.boundary import Boundary, step_of, whole_outputs
 from dtensor_lower.torch._recording.capture import Captured, Capturer
+from dtensor_lower.torch._recording.dispatch import Recorder
 from dtensor_lower.torch._recording.program import Program
-from dtensor_lower.torch._recording.recorder import Recorder
 from dtensor_lower.torch._running.transfers import Mover
 from dtensor_lower.torch._structure import copied, tensors_in
 

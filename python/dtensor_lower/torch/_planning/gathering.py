@@ -20,8 +20,8 @@ from dtensor_dialect.sharding import Sharding
 from dtensor_lower.torch._placements import MeshAxes, sharding_of, spec_of_tensor
 from dtensor_lower.torch._planning.itinerary import Itinerary
 from dtensor_lower.torch._planning.steps import Compute, Held, Move, Moves, Schedule, Step
+from dtensor_lower.torch._recording.dispatch import Recorder
 from dtensor_lower.torch._recording.program import COTANGENT, Program, Record, program_of
-from dtensor_lower.torch._recording.recorder import Recorder
 from dtensor_lower.torch._rules.registry import rules_of
 from dtensor_lower.torch._running.executable import Executable
 from dtensor_lower.torch._running.transfers import Mover

@@ -1,1 +1,1 @@
-"""Runs a model's Python code on lazy tensors (`capture`, `recorder`), and makes a `program` of the calls."""
+"""Runs a model's Python code on lazy tensors (`capture`, `dispatch`), and makes a `program` of the calls."""

@@ -10,8 +10,8 @@ import torch
 from dtensor_lower.torch._placements import Spec
 from dtensor_lower.torch._recording.calls import Form
 from dtensor_lower.torch._recording.capture import Captured
+from dtensor_lower.torch._recording.dispatch import Recorder
 from dtensor_lower.torch._recording.program import Program, program_of
-from dtensor_lower.torch._recording.recorder import Recorder
 from dtensor_lower.torch._structure import tensors_in
 
 

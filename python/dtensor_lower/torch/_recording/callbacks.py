@@ -25,9 +25,9 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from dtensor_lower.torch._recording.calls import Form, own_kernel
+from dtensor_lower.torch._recording.dispatch import Recorder
 from dtensor_lower.torch._recording.lazy import IS_RECORDING, Lazy
 from dtensor_lower.torch._recording.program import FUNCTION, HOOK
-from dtensor_lower.torch._recording.recorder import Recorder
 from dtensor_lower.torch._structure import with_inputs
 
 _OPERAND = torch.empty(0, device="cpu")

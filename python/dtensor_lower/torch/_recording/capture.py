@@ -27,10 +27,10 @@ from torch.utils._python_dispatch import _disable_current_modes
 from dtensor_dialect.errors import Error
 from dtensor_lower.torch._recording.callbacks import Callback, Callbacks, runs_early
 from dtensor_lower.torch._recording.calls import Form, own_kernel
+from dtensor_lower.torch._recording.dispatch import Recorder, innermost_line, is_users
 from dtensor_lower.torch._recording.early import EarlyState
 from dtensor_lower.torch._recording.lazy import IS_RECORDING, Lazy, Whole, forget_history, lazy, references
 from dtensor_lower.torch._recording.program import ARRIVED, COTANGENT, Record
-from dtensor_lower.torch._recording.recorder import Recorder, innermost_line, is_users
 from dtensor_lower.torch._structure import with_inputs
 from dtensor_passes.spmd.graph import collector_paused
 

@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from dtensor_lower.torch._recording.calls import Form, by_position, name_of, own_kernel
 
 if TYPE_CHECKING:
-    from dtensor_lower.torch._recording.recorder import Recorder
+    from dtensor_lower.torch._recording.dispatch import Recorder
 
 _SAMPLERS: dict[str, tuple[str, dict[str, Any]]] = {
     "rand": ("uniform_", {}),

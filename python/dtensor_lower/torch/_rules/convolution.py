@@ -12,8 +12,8 @@ from torch import Tensor
 
 from dtensor_lower.torch._recording.calls import Kernel
 from dtensor_lower.torch._rules.factors import Function, OpRule, Site, Window
-from dtensor_lower.torch._rules.layout import margins
 from dtensor_lower.torch._rules.registry import rule_for
+from dtensor_lower.torch._rules.shapes import margins
 
 
 @rule_for("convolution convolution_backward")

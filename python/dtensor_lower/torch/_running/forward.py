@@ -19,14 +19,14 @@ from dtensor_dialect.errors import Error
 from dtensor_lower.torch._parameters import accept_whole_tensors
 from dtensor_lower.torch._placements import Spec, placements_of, spec_of_tensor, whole_of
 from dtensor_lower.torch._planning.gathering import reading, shards_of
-from dtensor_lower.torch._planning.planner import StepPlanner
+from dtensor_lower.torch._planning.schedules import StepPlanner
 from dtensor_lower.torch._planning.steps import Schedule
 from dtensor_lower.torch._recording.boundary import Boundary, step_of, whole_outputs
 from dtensor_lower.torch._recording.calls import replaced
 from dtensor_lower.torch._recording.capture import Captured, Capturer, Passes, line_of
+from dtensor_lower.torch._recording.dispatch import Recorder
 from dtensor_lower.torch._recording.lazy import IS_RECORDING, become, references
 from dtensor_lower.torch._recording.program import Program, digest_of
-from dtensor_lower.torch._recording.recorder import Recorder
 from dtensor_lower.torch._running.autograd import Run
 from dtensor_lower.torch._running.executable import Executable, Variant
 from dtensor_lower.torch._running.inputs import Checksums, with_a_spec, with_true_shapes

@@ -19,7 +19,7 @@ from dtensor_lower import Error
 from dtensor_passes.planners.dtypes import F32
 from dtensor_passes.spmd.decide.search import Planner
 from dtensor_passes.spmd.graph import Node, Region, Tensor, Value
-from dtensor_passes.spmd.read.graphs import read_graphs
+from dtensor_passes.spmd.read.entry_functions import read_graphs
 from dtensor_passes.spmd.read.prepare import prepare
 from dtensor_passes.spmd.restructure.memory import trials
 from dtensor_passes.spmd.restructure.memory.crossings import Crossing

@@ -14,7 +14,7 @@ from jaxlib.mlir import ir
 import dtensor_lower.jax
 from dtensor_dialect import axes as ax
 from dtensor_passes.planners.timetable import Timetable
-from dtensor_passes.spmd.read.graphs import read_graphs
+from dtensor_passes.spmd.read.entry_functions import read_graphs
 from dtensor_passes.spmd.read.prepare import prepare
 from dtensor_passes.spmd.restructure.pipelines.candidates import Candidate, stacked_layers, with_stages
 from dtensor_passes.spmd.restructure.pipelines.rewrite import Pipelines, Staging

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ....machine.simulator import Simulation
 from ....machine.topology import TimeModel
-from ....planners.combining import DEFAULT_BYTES, most_unsharded
+from ....planners.bucket_sizes import DEFAULT_BYTES, most_unsharded
 from ....planners.cost import Cost
 from ...plan import Plan
 from ...plan_tasks import simulate

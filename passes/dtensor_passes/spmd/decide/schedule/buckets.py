@@ -9,7 +9,7 @@ from typing import NamedTuple
 from dtensor_dialect import axes as ax
 
 from ....machine.topology import TimeModel
-from ....planners.combining import large_enough
+from ....planners.bucket_sizes import large_enough
 from ....planners.cost import Transfer
 from ....planners.steps import Shuffle
 from ...plan import MoveStep

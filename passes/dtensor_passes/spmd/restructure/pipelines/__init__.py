@@ -6,7 +6,7 @@ while i < 8:                          manual along "stage":
                                               x = collective_permute(x)
 
 stages.py       which loops have stages, and along which mesh axes
-batches.py      the dimensions that a loop can be cut along
+microbatches.py the dimensions that a loop can be cut along
 jobs.py         the jobs of a pipeline: one loop alone, or two joined with the head between them
 saved.py        what a stage keeps between a micro-batch's forward and backward job
 manual.py       the region in which each stage has its own values

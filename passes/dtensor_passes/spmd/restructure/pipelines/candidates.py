@@ -15,7 +15,7 @@ from ...read.propagate import propagate
 from ...rules import RuleBook
 from ..division import Refusal
 from ..scans import Scan, scans_of
-from .batches import find_batches
+from .microbatches import find_batches
 from .stages import only_annotations
 
 

@@ -25,7 +25,7 @@ from ..batch import Batch, Follower, Terms
 from ..division import Division, Refusal, meeting_at, summed_results
 from ..facts import immovable
 from ..scans import Carried, Scan
-from .batches import Seeded, divided_by_rows
+from .microbatches import Seeded, divided_by_rows
 from .saved import PutOff, Saved, put_off_in, saved_between
 from .stages import StagedLoop
 

@@ -19,8 +19,8 @@ from ...uses import depending_on
 from ..division import Refusal
 from ..rows import Split
 from ..scans import twins
-from .batches import Seeded
 from .jobs import Jobs, alone, joined
+from .microbatches import Seeded
 from .stages import StagedLoop, StagedLoops, find_staged_loops
 from .ticks import build_ticks
 from .whole_sums import WholeSums

@@ -15,7 +15,7 @@ from ...read.propagate import propagate
 from ...uses import WHILE, defined_by, inputs_of
 from ..division import Refusal
 from ..scans import Scan, scans_of
-from .batches import Seeded, find_batches
+from .microbatches import Seeded, find_batches
 
 
 class StagedLoop(NamedTuple):

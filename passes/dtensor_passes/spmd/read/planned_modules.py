@@ -25,7 +25,7 @@ from ..axis_names import AxisNames
 from ..graph import Graph
 from ..rules import RuleBook
 from .annotations import HLO, PLAN, SDY, WRITTEN
-from .graphs import entry_functions, make_graph
+from .entry_functions import entry_functions, make_graph
 from .originals import Originals
 from .prepare import is_entry, prepare
 from .reader import Reader
