@@ -233,7 +233,7 @@ def test_verification_compares_with_the_unsharded_run():
 
 
 def test_the_example_in_the_manual():
-    page = (Path(__file__).parents[4] / "docs/pipelines.md").read_text()
+    page = (Path(__file__).parents[5] / "docs/pipelines.md").read_text()
     names = {"jax": jax, "jnp": jnp, "np": np, "Mesh": Mesh, "NamedSharding": NamedSharding, "P": P}
     example = page.split("```python")[1].split("```")[0].replace("enable():", "enable(fallback=False) as switch:")
     exec("import dtensor_lower.jax\n" + example, names)
