@@ -30,9 +30,14 @@ def _slot(variable: Any, create: Callable[..., Any], initial_value: Any, **optio
     initializer = initial_value if callable(initial_value) else lambda: initial_value
     with tf.init_scope():
         # In a function, DTensor has each device compute only its own shard.
-        make = tf.function(lambda: tf.convert_to_tensor(initializer(), options.get("dtype")), autograph=False)
-        if (shape := make.get_concrete_function().output_shapes) != variable.shape:
+        make = _traced(lambda: tf.convert_to_tensor(initializer(), options.get("dtype")))
+        if (shape := make.output_shapes) != variable.shape:
             layout = dtensor.Layout.replicated(layout.mesh, shape.rank)
         with dtensor.default_mesh(layout.mesh):
-            value = tf.function(lambda: dtensor.relayout(make(), layout), autograph=False)()
+            value = _traced(lambda: dtensor.relayout(make(), layout))()
         return dtensor.DVariable(value, trainable=options.get("trainable"), name=options.get("name"))
+
+
+def _traced(f: Callable[[], Any]) -> Any:
+    """A call of the `tf.function` itself would count as retracing, with a warning for each slot."""
+    return tf.function(f, autograph=False).get_concrete_function()

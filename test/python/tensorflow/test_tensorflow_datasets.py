@@ -1,5 +1,9 @@
 """Partitioned functions that read a dataset or its iterator."""
 
+import numpy as np
+import pytest
+
+from dtensor_lower import Error
 from dtensor_lower.runtime.tensorflow import tf
 from dtensor_lower.tensorflow import function
 from tensorflow_cases import MESH, PAIR, assert_same, kernels, normal
@@ -74,6 +78,14 @@ def test_loops_that_call_next_and_fill_a_tensor_array():
     assert kernels(one, *ours) == kernels(many, *ours, tf.constant(2)) == {"Reduce"}
     assert_same([ours[0], next(ours[1])["x"]], [theirs[0], next(theirs[1])["x"]])
     assert_same(function(collect, mesh=PAIR, in_layouts=[("x",), None])(ours[0], dataset), collect(ours[0], dataset))
+
+
+def test_a_loop_in_a_callee_that_tensorflow_has_traced_already_is_refused():
+    dataset = tf.data.Dataset.range(4)
+    traced, fresh = (tf.function(lambda dataset: dataset.reduce(np.int64(0), tf.add)) for _ in range(2))
+    assert function(lambda: fresh(dataset), mesh=PAIR)() == traced(dataset) == 6
+    with pytest.raises(Error, match="traced outside the partitioned function"):
+        function(lambda: traced(dataset), mesh=PAIR)()
 
 
 def test_a_loop_over_a_dataset_looks_up_a_table():

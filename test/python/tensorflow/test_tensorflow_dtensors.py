@@ -64,6 +64,13 @@ def test_an_optimisers_slots_take_their_variables_layout(built):
     assert_same([whole(x) for x in (ours, *slots)], [theirs, *(slot.value for slot in optimizers[1].variables[2:])])
 
 
+def test_many_slots_are_no_retracing(caplog):
+    weight = dtensor.DVariable(dtensor.pack([tf.ones(2)] * 4, layout_of(dtensor_mesh(), "x")))
+    optimizer = keras.optimizers.Adam()
+    slots = [optimizer.add_variable_from_reference(weight) for _ in range(6)]
+    assert all(slot.value.layout == weight.layout for slot in slots) and "retracing" not in caplog.text
+
+
 def test_a_relayout_inside_binds_also_in_a_callee_and_under_a_tape():
     mesh = dtensor_mesh()
     moved = tf.function(lambda x: dtensor.relayout(x, layout_of(mesh, None, "x")))
