@@ -10,17 +10,20 @@ from dtensor_dialect._jaxlib import ir
 SIGNATURE = ("arg_attrs", "res_attrs")
 
 
+def replace_uses(old: Iterable[ir.Value], new: Iterable[ir.Value]) -> None:
+    for value, replacement in zip(old, new):
+        value.replace_all_uses_with(replacement)
+
+
 def replace_op(op: ir.Operation, values: Iterable[ir.Value]) -> None:
     """Gives the users of its results these values, and erases it."""
-    for result, value in zip(op.results, values):
-        result.replace_all_uses_with(value)
+    replace_uses(op.results, values)
     op.erase()
 
 
 def inline_block(block: ir.Block, arguments: Iterable[ir.Value], before: ir.Operation) -> list[ir.Value]:
     """Moves the block's ops in front of `before`, and gives the values that it returned."""
-    for argument, value in zip(block.arguments, arguments):
-        argument.replace_all_uses_with(value)
+    replace_uses(block.arguments, arguments)
     *body, terminator = (view.operation for view in block)
     for op in body:
         op.move_before(before)

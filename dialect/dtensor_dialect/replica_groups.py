@@ -1,4 +1,4 @@
-"""Replica groups that name mesh axes, as JAX writes them since 0.12, turned into tables."""
+"""The devices of StableHLO's own collectives: a module's replicas and partitions, an op's channel and its groups."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from dtensor_dialect import axes as ax
 from dtensor_dialect._jaxlib import ir, sdy, stablehlo
 from dtensor_dialect.attributes import table_attr
-from dtensor_dialect.errors import op_error
+from dtensor_dialect.errors import Error, op_error
+from dtensor_dialect.limits import MAX_DEVICES
 from dtensor_dialect.mesh import Mesh
 from dtensor_dialect.sdy_sharding import SdyMesh, axes_named
 
@@ -15,8 +16,32 @@ _KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "collectiv
 GROUPED = {f"stablehlo.{kind}" for kind in _KINDS}
 
 
+def device_counts(module: ir.Module) -> tuple[int, int]:
+    """The module's replicas, and the partitions of each."""
+
+    def count(name: str) -> int:
+        stated = module.operation.attributes.get(name)
+        if stated is not None and not (isinstance(stated, ir.IntegerAttr) and 1 <= stated.value <= MAX_DEVICES):
+            raise Error(f"{name} is {stated}; expected an integer from 1 to {MAX_DEVICES}", module.operation.location)
+        return 1 if stated is None else stated.value
+
+    return count("mhlo.num_replicas"), count("mhlo.num_partitions")
+
+
+def channel_of(op: ir.Operation) -> int:
+    """The number of the op's channel, or 0 if it has none."""
+    handle = op.attributes.get("channel_handle")
+    if handle is None:
+        return 0
+    if op.name.startswith("mhlo."):
+        from jaxlib.mlir.dialects import mhlo
+
+        return mhlo.ChannelHandle(handle).handle
+    return stablehlo.ChannelHandle(handle).handle
+
+
 def tabulate_replica_groups(op: ir.Operation, module: ir.Operation) -> None:
-    """`op` is one of `GROUPED`."""
+    """Turns groups that name mesh axes, as JAX writes them since 0.12, into a table. `op` is one of `GROUPED`."""
     if isinstance(attr := op.attributes["replica_groups"], ir.DenseIntElementsAttr):
         return
     try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -15,6 +16,7 @@ from dtensor_dialect.collective import DYNAMIC
 from dtensor_dialect.errors import Error
 from dtensor_dialect.limits import MAX_RUN_DEVICES
 from dtensor_dialect.reader import KINDS, RESHARDS, find_collectives
+from dtensor_dialect.replica_groups import GROUPED, device_counts
 from dtensor_dialect.reshard import find_reshards
 from dtensor_dialect.syntax import bytecode_of, parse_mlir
 from dtensor_dialect.walk import all_ops, ops_named
@@ -24,12 +26,11 @@ from dtensor_lower.runtime.arrays import converted, random_array, value_type
 from dtensor_lower.runtime.isolation import call_isolated
 from dtensor_passes.analysis.calls import main_function
 from dtensor_passes.lowering.tensorflow.device_ids import has_device_id
+from dtensor_passes.lowering.tensorflow.keys import KEYED_KERNELS
 
 Engine = Literal["xla", "tf"]
 Arrays = dict[int, list[np.ndarray]]  # by device id
-_KERNELS = {f"tf.Collective{name}V2" for name in ("Reduce", "Gather", "AllToAll")} | {
-    f"stablehlo.{name}" for name in ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "collective_permute")
-}
+_KERNELS = {*KEYED_KERNELS, *GROUPED, "stablehlo.collective_permute"}
 
 
 def run(
@@ -81,7 +82,7 @@ class LoweredProgram:
             options = "target=stablehlo" if engine == "xla" else f"target=tf device={device_type or 'cpu'}"
             PassManager.parse(f"lower-collectives{{{options}}}").run(module)
         if engine == "xla" or not ids:
-            count = _count(module, "mhlo.num_partitions") * _count(module, "mhlo.num_replicas")
+            count = math.prod(device_counts(module))
             if count == 1 and not devices and (kernels := ops_named(module, _KERNELS)):
                 advice = "give --devices, or in Python `devices` or `mesh`"
                 raise Error(f"the module does not say how many devices it runs on; {advice}", kernels[0].location)
@@ -132,12 +133,8 @@ class LoweredProgram:
 
         with module.context:
             main.attributes["sym_name"] = ir.StringAttr.get("main")
-        replicas = len(self.ids) // _count(module, "mhlo.num_partitions")
+        replicas = len(self.ids) // device_counts(module)[1]
         return dict(enumerate(xla.run_per_device(bytecode_of(module), [inputs[d] for d in self.ids], replicas)))
-
-
-def _count(module: ir.Module, name: str) -> int:
-    return getattr(module.operation.attributes.get(name), "value", 1)
 
 
 def _mesh_ids(module: ir.Module) -> list[int]:

@@ -10,7 +10,7 @@ from __future__ import annotations
 from typing import Any
 
 from dtensor_dialect._jaxlib import ir, sdy
-from dtensor_dialect.edit import replace_op
+from dtensor_dialect.edit import replace_op, replace_uses
 from dtensor_dialect.sdy_sharding import per_value
 from dtensor_dialect.walk import is_unused, ops_named
 
@@ -63,8 +63,7 @@ def restore_manual_computation(call: ir.Operation) -> None:
     types, ip = [x.type for x in results], ir.InsertionPoint(call)
     manual = ir.Operation.create("sdy.manual_computation", types, operands, attributes, None, 1, call.location, ip)
     block = ir.Block.create_at_start(manual.regions[0], [x.type for x in local_operands])
-    for outside, inside in zip(local_operands, block.arguments):
-        outside.replace_all_uses_with(inside)
+    replace_uses(local_operands, block.arguments)
     block.append(call)
     if _SDY in call.attributes:
         del call.attributes[_SDY]

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dtensor_dialect._jaxlib import ir, stablehlo
+from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.errors import Error, op_error
 from dtensor_dialect.limits import MAX_INLINED_OPS
 from dtensor_dialect.mesh import Mesh
-from dtensor_dialect.replica_groups import GROUPED, tabulate_replica_groups
+from dtensor_dialect.replica_groups import GROUPED, channel_of, device_counts, tabulate_replica_groups
 
 from ..machine.links import Span, together_in
 from ..machine.topology import Topology
@@ -110,8 +110,7 @@ def blocks_of(op: ir.Operation, symbols: ir.SymbolTable) -> list[ir.Block]:
 def kernels_of(module: ir.Module) -> list[Kernel]:
     """In program order. Of an op's branches only the costliest counts; the kernels of the others have no trips."""
     symbols, known = ir.SymbolTable(module.operation), dict[ir.Block, list[Kernel] | None]()
-    counts = (module.operation.attributes.get(f"mhlo.num_{name}") for name in ("replicas", "partitions"))
-    replicas, partitions = (1 if count is None else count.value for count in counts)
+    replicas, partitions = device_counts(module)
 
     def within(block: ir.Block) -> list[Kernel]:
         if block not in known:
@@ -166,8 +165,7 @@ def _kernel(op: ir.Operation, replicas: int, partitions: int) -> Kernel:
         return _ragged_kernel(op, partitions)
     table = attributes.get("replica_groups", attributes.get("source_target_pairs"))
     rows = np.array(table).reshape(table.type.shape)
-    in_partitions = "channel_handle" in attributes and stablehlo.ChannelHandle(attributes["channel_handle"]).handle > 0
-    global_ids = "use_global_device_ids" in attributes
+    in_partitions, global_ids = channel_of(op) > 0, "use_global_device_ids" in attributes
     lists_replicas = not in_partitions or not (global_ids or op.name.endswith(("to_all", "permute", "broadcast")))
     if op.name == "stablehlo.collective_permute":
         width = 1 + bool(rows.size and np.ptp(rows, 1).any())

@@ -62,6 +62,16 @@ class HloOps(LocalOps):
             self.ip = outer
 
     @contextlib.contextmanager
+    def region(self, region: ir.Region, types: Sequence[ir.Type]) -> Iterator[list[ir.Value]]:
+        """Builds in a new block of the region, whose arguments it gives. `end` closes the block."""
+        block = ir.Block.create_at_start(region, types, [self.loc] * len(types))
+        with self.at(ir.InsertionPoint(block)):
+            yield list(block.arguments)
+
+    def end(self, results: Sequence[ir.Value]) -> None:
+        ir.Operation.create("stablehlo.return", [], results, loc=self.loc, ip=self.ip)
+
+    @contextlib.contextmanager
     def coordinate_is(self, axes: Axes, value: ir.Value) -> Iterator[None]:
         """Makes `value` the coordinate along made-up axes, such as those of a loop over blocks."""
         self._shared[axes], self._varying = value, {value}
@@ -241,18 +251,14 @@ class HloOps(LocalOps):
     ) -> list[ir.Value]:
         """The state after a loop. `trip` builds the next state from a counter, which goes up from 0, and the last."""
         operands = [self.index(0), *state]
-        types, loc = [x.type for x in operands], self.loc
+        types = [x.type for x in operands]
         end = self.index(trips * stride) if isinstance(trips, int) else self.like("multiply", trips, self.index(stride))
-        loop = ir.Operation.create("stablehlo.while", types, operands, regions=2, loc=loc, ip=self.ip)
-        condition, body = (ir.Block.create_at_start(region, types, [loc] * len(types)) for region in loop.regions)
-        with self.at(ir.InsertionPoint(condition)):
-            going = self.compare("LT", condition.arguments[0], end)
-            ir.Operation.create("stablehlo.return", [], [going], loc=loc, ip=self.ip)
-        with self.at(ir.InsertionPoint(body)):
-            counter, *before = body.arguments
+        loop = ir.Operation.create("stablehlo.while", types, operands, regions=2, loc=self.loc, ip=self.ip)
+        with self.region(loop.regions[0], types) as (counter, *_):
+            self.end([self.compare("LT", counter, end)])
+        with self.region(loop.regions[1], types) as (counter, *before):
             after = trip(counter, before)
-            counter = self.like("add", counter, self.index(stride))
-            ir.Operation.create("stablehlo.return", [], [counter, *after], loc=loc, ip=self.ip)
+            self.end([self.like("add", counter, self.index(stride)), *after])
         return list(loop.results)[1:]
 
     def reducing(self, name: str, reduction: str, x: ir.Value, shape: Sequence[int], **attrs: Any) -> ir.Value:
@@ -260,12 +266,13 @@ class HloOps(LocalOps):
         start, loc = self.scalar(element_of(x), identity(reduction, element_of(x))), self.loc
         types = [ir.RankedTensorType.get(list(shape), element_of(x))]
         op = ir.Operation.create(f"stablehlo.{name}", types, [x, start], attrs, regions=1, loc=loc, ip=self.ip)
-        block = ir.Block.create_at_start(op.regions[0], [start.type] * 2, [loc] * 2)
-        with self.at(ir.InsertionPoint(block)):
-            ir.Operation.create(
-                "stablehlo.return", [], [self.combine(reduction, *block.arguments)], loc=loc, ip=self.ip
-            )
+        self.reducer(op.regions[0], COMBINER_OPS[reduction], element_of(x))
         return op.result
+
+    def reducer(self, region: ir.Region, name: str, element: ir.Type) -> None:
+        """Fills the region with one elementwise op on two scalars."""
+        with self.region(region, [ir.RankedTensorType.get([], element)] * 2) as (x, y):
+            self.end([self.like(name, x, y)])
 
     def arithmetic(self, name: str, x: ir.Value, y: Index) -> ir.Value:
         """An elementwise op on i32, whose second operand may be a number or a scalar."""

@@ -139,6 +139,13 @@ class TfOps:
         sizes = self.constant([max(size, -1) for size in shape], np.int64)
         return self.op("Slice", shape, x.type.element_type, x, begin, sizes)
 
+    def update(self, x: ir.Value, block: ir.Value, starts: ir.Value, on_tpu: bool) -> ir.Value:
+        """`x` with `block` written at `starts`, which is an i64 vector."""
+        if on_tpu:
+            return self.like("XlaDynamicUpdateSlice", x, block, starts)
+        ends = self.like("AddV2", starts, self._vector(block.type.shape))
+        return self.like("TensorStridedSliceUpdate", x, starts, ends, self._vector([1] * block.type.rank), block)
+
     def concatenate(self, parts: Sequence[ir.Value], dim: int) -> ir.Value:
         if len(parts) == 1:
             return parts[0]

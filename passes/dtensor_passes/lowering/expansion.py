@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from dtensor_dialect import ops
 from dtensor_dialect._jaxlib import ir
+from dtensor_dialect.edit import replace_op
 from dtensor_dialect.reader import reason_of
 from dtensor_dialect.reshard import find_reshards
 
@@ -41,5 +42,4 @@ def expand_reshards(
         else:
             builder = TfLocalOps(move.mesh, tf, op, name == "tpu")
         with op.location:
-            op.result.replace_all_uses_with(emit_reshard(builder, x, plan, reason_of(op) or "reshard"))
-        op.erase()
+            replace_op(op, [emit_reshard(builder, x, plan, reason_of(op) or "reshard")])

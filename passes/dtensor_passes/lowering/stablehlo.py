@@ -19,20 +19,14 @@ from dtensor_dialect.groups import Groups
 from dtensor_dialect.limits import MAX_DEVICES
 from dtensor_dialect.mesh import Mesh
 from dtensor_dialect.reader import find_collectives, reason_of
+from dtensor_dialect.replica_groups import channel_of, device_counts
 from dtensor_dialect.walk import ops_named
 from dtensor_passes.emit.stablehlo import HloOps
-from dtensor_passes.lowering.target import Target, all_to_all_attributes, division_type, is_static
+from dtensor_passes.lowering.target import Target, all_to_all_attributes, division_type
+from dtensor_passes.planners.pending import COMBINER_OPS
 
 # Booleans use maximum and minimum too: XLA's CPU back end has no `or` and `and` reducers for every type.
-_REDUCERS = {
-    "Add": "add",
-    "Mean": "add",
-    "Mul": "multiply",
-    "Min": "minimum",
-    "All": "minimum",
-    "Max": "maximum",
-    "Any": "maximum",
-}
+_REDUCERS = COMBINER_OPS | {"Mean": "add", "All": "minimum", "Any": "maximum"}
 _WIDTHS = (2, 4, 8, 16, 32, 64)  # of integers
 _WIDER = {"i2": "i4", "ui2": "ui4"}  # XLA aborts on these.
 # Keys need a float that is a sign and a magnitude, of which the largest is NaN. Floats under 8 bits have no NaN.
@@ -40,26 +34,6 @@ _WIDER_FOR_KEYS = {"f8E4M3FNUZ": "bf16", "f8E4M3B11FNUZ": "bf16", "f8E5M2FNUZ": 
 _DEVICE_TO_DEVICE = 1  # a type of channel
 _WITH_CHANNELS = "all_reduce all_gather reduce_scatter all_to_all collective_permute collective_broadcast send recv"
 _CHANNEL_OPS = {f"{dialect}.{name}" for dialect in ("stablehlo", "mhlo") for name in _WITH_CHANNELS.split()}
-
-
-def declared_count(module: ir.Module, name: str) -> int:
-    attribute = module.operation.attributes.get(name)
-    count = 1 if attribute is None else attribute.value if isinstance(attribute, ir.IntegerAttr) else 0
-    if not 1 <= count <= MAX_DEVICES:
-        raise Error(f"{name} is {attribute}; expected an integer from 1 to {MAX_DEVICES}", module.operation.location)
-    return count
-
-
-def channel_of(op: ir.Operation) -> int:
-    """The number of the op's channel, or 0 if it has none."""
-    handle = op.attributes.get("channel_handle")
-    if handle is None:
-        return 0
-    if op.name.startswith("mhlo."):
-        from jaxlib.mlir.dialects import mhlo
-
-        return mhlo.ChannelHandle(handle).handle
-    return stablehlo.ChannelHandle(handle).handle
 
 
 @functools.lru_cache(maxsize=256)
@@ -73,8 +47,7 @@ class StableHloTarget(Target):
     def __init__(self, module: ir.Module, meshes: Iterable[Mesh], widen_bf16_above: int | None = None) -> None:
         super().__init__(widen_bf16_above)
         self._module, meshes = module, set(meshes)
-        self._replicas = declared_count(module, "mhlo.num_replicas")
-        self._partitions = declared_count(module, "mhlo.num_partitions")
+        self._replicas, self._partitions = device_counts(module)
         if self._partitions == 1:
             # The devices outside a mesh form groups too, so there must be a multiple of its size.
             needed = max((max(mesh.ids) + 1 for mesh in meshes), default=1)
@@ -109,7 +82,7 @@ class StableHloTarget(Target):
         self.ops.ip, self.ops.loc = ir.InsertionPoint(op), op.location
 
     def dims(self, x: ir.Value) -> list[Any]:
-        if not is_static(x):
+        if not x.type.has_static_shape:
             raise ValueError(f"needs a static shape for target=stablehlo, but got {x.type}")
         return x.type.shape
 
@@ -161,7 +134,7 @@ class StableHloTarget(Target):
     def _zero_and_largest(self, like: ir.Value) -> tuple[ir.Value, ir.Value]:
         """Two tensors of that integer type. No constant has a dynamic shape, so those are computed from `like`."""
         ops, shape, integer = self.ops, like.type.shape, like.type.element_type
-        if is_static(like):
+        if like.type.has_static_shape:
             return ops.fill(shape, integer, 0), ops.fill(shape, integer, (1 << integer.width - 1) - 1)
         zero = ops.like("xor", like, like)
         ones = ops.like("not", zero)
@@ -183,11 +156,7 @@ class StableHloTarget(Target):
         regions, loc = 1 if collective.reduce_op else 0, self.ops.loc
         op = ir.Operation.create(f"stablehlo.{kind}", types, operands, attributes, None, regions, loc, self.ops.ip)
         if collective.reduce_op:
-            scalar = ir.RankedTensorType.get([], element)
-            body = ir.Block.create_at_start(op.regions[0], [scalar, scalar], [loc, loc])
-            ip, reducer = ir.InsertionPoint(body), f"stablehlo.{_REDUCERS[collective.reduce_op]}"
-            merged = ir.Operation.create(reducer, [scalar], list(body.arguments), loc=loc, ip=ip)
-            ir.Operation.create("stablehlo.return", [], [merged.result], loc=loc, ip=ip)
+            self.ops.reducer(op.regions[0], _REDUCERS[collective.reduce_op], element)
         return [self._mean(x, collective.groups.size) if collective.reduce_op == "Mean" else x for x in op.results]
 
     def _mean(self, total: ir.Value, count: int) -> ir.Value:

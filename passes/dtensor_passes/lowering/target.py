@@ -7,7 +7,8 @@ from typing import Any
 
 from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.attributes import int_attr
-from dtensor_dialect.collective import DYNAMIC, Collective
+from dtensor_dialect.collective import Collective
+from dtensor_dialect.edit import replace_op
 from dtensor_dialect.errors import op_error
 from dtensor_dialect.reader import data_operands
 from dtensor_passes.lowering.blocks import ShapeOps, block_shape, on_rows, pack_rows, tiled_shape, unpack_rows
@@ -57,9 +58,8 @@ class Target(abc.ABC):
         self.replace_results(results)
 
     def replace_results(self, results: list[ir.Value]) -> None:
-        for new, old in zip(results, self.op.results):
-            old.replace_all_uses_with(new if new.type == old.type else self.retyped(new, old.type))
-        self.op.erase()
+        pairs = zip(results, self.op.results.types)
+        replace_op(self.op, [x if x.type == type_ else self.retyped(x, type_) for x, type_ in pairs])
 
     def lower(self, operands: list[ir.Value], collective: Collective) -> list[ir.Value]:
         if collective.groups.size == 1 and collective.kind != "collective_permute":
@@ -120,7 +120,3 @@ def all_to_all_attributes(collective: Collective) -> dict[str, ir.Attribute]:
 def division_type(element: ir.Type) -> ir.Type:
     """The type to divide a sum by its group size in: 16-bit floats cannot hold every size."""
     return ir.F32Type.get() if isinstance(element, ir.FloatType) and element.width < 32 else element
-
-
-def is_static(x: ir.Value) -> bool:
-    return x.type.has_rank and DYNAMIC not in x.type.shape

@@ -14,14 +14,14 @@ from dtensor_dialect.reader import is_tf_spelled
 from dtensor_dialect.walk import enclosing
 
 from ..analysis.sizes import bytes_of
-from ..emit.merged import inherit
+from ..emit.merged import inherit, variadic
 from ..emit.tensorflow import TfOps
 from ..lowering.blocks import block_shape, on_rows, pack_rows, unpack_rows
 from ..machine.links import Span, together_in
 from ..machine.topology import Topology
 from ..planners.bucket_sizes import NEGLIGIBLE_BYTES, large_enough, most_unsharded
 from .grouping import CollectiveBatch, batches, size_of
-from .program import CollectiveProgram, CollectiveSite, attributes_of
+from .program import CollectiveProgram, CollectiveSite
 from .spelling import build_tf, tf_can_spell
 from .sums import merge_scattered_pair
 
@@ -50,9 +50,7 @@ def split_large(program: CollectiveProgram, max_bytes: int) -> None:
     for site in [site for site in program.sites.values() if len(site.op.results) > 1]:
         op = site.op
         if sum(max(bytes_of(x), bytes_of(y)) for x, y in zip(op.operands, op.results)) > max_bytes:
-            attributes, ip = attributes_of(site), ir.InsertionPoint(op)
-            pairs = zip(op.operands, op.results)
-            parts = [ir.Operation.create(op.name, [y.type], [x], attributes, loc=op.location, ip=ip) for x, y in pairs]
+            parts = [variadic([x], ir.InsertionPoint(op)) for x in op.results]
             program.replace(op, [part.result for part in parts])
             for part in parts:
                 program.add(part, site.collective, site.epoch)
@@ -99,10 +97,7 @@ def replace_batch(program: CollectiveProgram, batch: CollectiveBatch, pack: Pack
 
 
 def _variadic(batch: CollectiveBatch) -> tuple[ir.Operation, list[ir.Value]]:
-    parts = [site.op for site in batch.members]
-    types, operands = [part.result.type for part in parts], [part.operands[0] for part in parts]
-    attributes = attributes_of(batch.members[0])
-    op = ir.Operation.create(parts[0].name, types, operands, attributes, ip=ir.InsertionPoint(batch.anchor))
+    op = variadic([site.op.result for site in batch.members], ir.InsertionPoint(batch.anchor))
     return op, list(op.results)
 
 

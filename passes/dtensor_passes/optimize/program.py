@@ -13,7 +13,6 @@ import numpy as np
 
 from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.collective import Collective
-from dtensor_dialect.definitions import DEFINITIONS
 from dtensor_dialect.edit import replace_op
 from dtensor_dialect.groups import Groups
 from dtensor_dialect.mesh import Mesh
@@ -92,13 +91,6 @@ class CollectiveProgram:
     def replace(self, op: ir.Operation, values: Sequence[ir.Value]) -> None:
         self.sites.pop(identity(op), None)
         replace_op(op, values)
-
-
-def attributes_of(site: CollectiveSite) -> dict[str, ir.Attribute]:
-    """Those of a `dtensor.*` op. Any that were written as `<{properties}>` answer only to their name."""
-    attributes = site.op.attributes
-    names = (*attributes, *DEFINITIONS[f"dtensor.{site.collective.kind}"].by_name)
-    return {name: attributes[name] for name in names if name in attributes}
 
 
 def sole_user(value: ir.Value, block: ir.Block) -> ir.Operation | None:

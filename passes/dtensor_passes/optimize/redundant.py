@@ -6,11 +6,12 @@ from collections import defaultdict
 from collections.abc import Hashable
 
 from dtensor_dialect._jaxlib import ir
+from dtensor_dialect.edit import replace_uses
 from dtensor_dialect.walk import all_ops, ancestors, is_unused
 
 from ..analysis.purity import is_pure
-from ..emit.merged import inherit
-from .program import CollectiveProgram, CollectiveSite, attributes_of, identity
+from ..emit.merged import inherit, variadic
+from .program import CollectiveProgram, CollectiveSite, identity
 
 
 def remove_dead(program: CollectiveProgram) -> None:
@@ -43,13 +44,9 @@ def _any_user(op: ir.Operation) -> ir.Operation | None:
 
 def _drop_unused_operands(program: CollectiveProgram, site: CollectiveSite) -> None:
     op = site.op
-    kept = [(operand, result) for operand, result in zip(op.operands, op.results) if not is_unused(result)]
-    if len(kept) < len(op.results):
-        types, operands = [result.type for _, result in kept], [operand for operand, _ in kept]
-        attributes = attributes_of(site)
-        new = ir.Operation.create(op.name, types, operands, attributes, loc=op.location, ip=ir.InsertionPoint(op))
-        for (_, old), result in zip(kept, new.results):
-            old.replace_all_uses_with(result)
+    if len(kept := [x for x in op.results if not is_unused(x)]) < len(op.results):
+        new = variadic(kept, ir.InsertionPoint(op))
+        replace_uses(kept, new.results)
         program.add(new, site.collective, site.epoch)
         program.replace(op, [])
 

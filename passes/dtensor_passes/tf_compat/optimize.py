@@ -22,7 +22,7 @@ from ..optimize.program import CollectiveProgram, CollectiveSite, identity
 from ..optimize.spelling import tf_constant
 from ..optimize.sums import merge_sums
 from ..optimize.terms import WIDENING
-from .common import Preset
+from .preset import Preset
 
 _CASTS = WIDENING | {("i32", "f32")}
 _PART_ALIGNMENT, _BUFFER_ALIGNMENT = 32, 1024  # in elements

@@ -17,7 +17,6 @@ from dtensor_dialect.layout import Layout
 from dtensor_dialect.tf_spelling import result_layout
 from dtensor_passes.emit.tensorflow import TfOps
 from dtensor_passes.lowering.blocks import on_rows
-from dtensor_passes.lowering.target import is_static
 from dtensor_passes.lowering.tensorflow.host import HostTarget, names_follow_ids
 from dtensor_passes.lowering.tensorflow.target import TensorFlowTarget
 from dtensor_passes.lowering.tensorflow.tpu import TpuTarget
@@ -77,7 +76,7 @@ class _Staged(TensorFlowTarget):
 
     def all_scatter(self, x: ir.Value, collective: Collective) -> ir.Value:
         mesh, axes = collective.mesh, collective.axes
-        if x == self.op.operands[0] and axes and is_static(x) and mesh.ids == tuple(range(mesh.size)):
+        if x == self.op.operands[0] and axes and x.type.has_static_shape and mesh.ids == tuple(range(mesh.size)):
             return self._slice_at_coordinates(x, collective, axes)
         layout = result_layout(self.op.attributes.get("_layout"))
         if axes is None and layout and self._scatters_by_layout(x, collective, layout):

@@ -15,7 +15,7 @@ import numpy as np
 
 from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.attributes import int_attr
-from dtensor_dialect.edit import replace_op
+from dtensor_dialect.edit import replace_op, replace_uses
 from dtensor_dialect.walk import all_ops, defined_by, ops_named
 
 _NUMBER = "dtensor.call"
@@ -44,7 +44,7 @@ def pin_calls(module: ir.Module) -> list[PinnedCall]:
             zero = ir.DenseElementsAttr.get(np.zeros((), np.int32))
             index = ir.Operation.create("stablehlo.constant", [zero.type], attributes={"value": zero}).result
             case = ir.Operation.create(_CASE, op.results.types, [index], number, regions=1)
-            _replace_uses(op, list(case.results))
+            replace_uses(op.results, case.results)
             branch = ir.InsertionPoint(ir.Block.create_at_start(case.regions[0]))
             op.move_before(ir.Operation.create("stablehlo.return", [], list(op.results), ip=branch))
     return pinned
@@ -72,7 +72,7 @@ def _restore(case: ir.Operation, call: PinnedCall, module: ir.Module, symbols: i
         op.move_before(case)
     made = {x for op in core for x in op.results}
     sources = [_source(x, made) for x in terminator.operands]
-    _replace_uses(case, list(terminator.operands))
+    replace_uses(case.results, terminator.operands)
     inputs: list[ir.Value] | None = _used_from_outside(core)
     if call.name == _COMPOSITE:
         # A kernel in its place would skip any collective in the body, so such a composite stays inlined.
@@ -174,8 +174,3 @@ def _outline(
             if x not in renamed and _is_constant(x) and x.owner.operation not in ops:
                 renamed[x] = x.owner.operation.clone(ir.InsertionPoint.at_block_begin(block)).result
             op.operands[index] = renamed.get(x, x)
-
-
-def _replace_uses(op: ir.Operation, values: list[ir.Value]) -> None:
-    for old, new in zip(op.results, values):
-        old.replace_all_uses_with(new)

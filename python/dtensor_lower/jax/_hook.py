@@ -21,6 +21,7 @@ from typing import TYPE_CHECKING, Any
 
 from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.errors import Diagnostic, Error, diagnostics_to, warn
+from dtensor_dialect.replica_groups import device_counts
 from dtensor_dialect.syntax import bytecode_of
 from dtensor_lower.jax import _internals
 from dtensor_lower.jax._agreement import agree
@@ -126,10 +127,9 @@ _attempt = contextvars.ContextVar[_Attempt | None]("attempt", default=None)
 def _compile_or_load(module: ir.Module, target: _internals.Target, by_jax: Callable[[], Any]) -> Any:
     switch = next(reversed(switches), None)
     name = module.operation.attributes["sym_name"].value
-    partitions = module.operation.attributes.get("mhlo.num_partitions")
     own = _marked_compiler(name)
     compiler = own or (switch._compiler if switch else _nested_compiler(module))
-    if compiler is None or partitions is None or partitions.value == 1:
+    if compiler is None or device_counts(module)[1] == 1:
         return _during(None, by_jax)
 
     name, compiler = _MARK.sub("", name), compiler.for_target(target)

@@ -9,11 +9,11 @@ import numpy as np
 from dtensor_dialect import ops
 from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.attributes import read_table
+from dtensor_dialect.edit import replace_op
 from dtensor_dialect.errors import Error, op_error
 from dtensor_dialect.mesh import Mesh
-from dtensor_dialect.replica_groups import GROUPED, tabulate_replica_groups
+from dtensor_dialect.replica_groups import GROUPED, channel_of, device_counts, tabulate_replica_groups
 from dtensor_dialect.walk import ops_named
-from dtensor_passes.lowering.stablehlo import channel_of, declared_count
 
 # The attributes of each `dtensor` op, by the names that StableHLO gives them.
 _DIMS = {
@@ -30,7 +30,7 @@ _BOOLEAN = {"add": "Any", "maximum": "Any", "or": "Any", "multiply": "All", "min
 def import_collectives(module: ir.Module) -> None:
     """The devices are the module's partitions, or else its replicas."""
     found = ops_named(module, {f"stablehlo.{name}" for name in (*_DIMS, "partition_id", "replica_id")})
-    replicas, partitions = (declared_count(module, f"mhlo.num_{name}") for name in ("replicas", "partitions"))
+    replicas, partitions = device_counts(module)
     if replicas > 1 and partitions > 1:
         message = f"the module has {replicas} replicas of {partitions} partitions; target=tf takes only one of the two"
         raise Error(message, module.operation.location)
@@ -46,8 +46,7 @@ def import_collectives(module: ir.Module) -> None:
         for old, new in zip(op.results, results):
             if old.type != new.type:
                 raise op_error(op, f"gives {old.type}, but on TensorFlow it would give {new.type}")
-            old.replace_all_uses_with(new)
-        op.erase()
+        replace_op(op, results)
 
 
 def _respelled(op: ir.Operation, mesh: Mesh, devices_are: str) -> list[ir.Value]:

@@ -22,7 +22,6 @@ from dtensor_dialect.collective import DYNAMIC, Collective
 from dtensor_dialect.groups import Groups
 from dtensor_dialect.mesh import Mesh
 from dtensor_passes.emit.tensorflow import TfOps
-from dtensor_passes.lowering.target import is_static
 from dtensor_passes.lowering.tensorflow.keys import Keys
 from dtensor_passes.lowering.tensorflow.swaps import plan_swaps
 from dtensor_passes.lowering.tensorflow.target import TensorFlowTarget
@@ -88,7 +87,10 @@ class HostTarget(TensorFlowTarget):
         if collective.kind == "all_gather" and self.fills(x):
             return True
         dims = [dim for dim, _ in collective.split + collective.concat]
-        return dims == [0] and self.in_slot_order(collective) and (is_static(x) or not self.pads_dynamic_shapes)
+        return dims == [0] and self.in_slot_order(collective) and not self._needs_padding(x)
+
+    def _needs_padding(self, x: ir.Value) -> bool:
+        return self.pads_dynamic_shapes and not x.type.has_static_shape
 
     def _group(self, collective: Collective) -> tuple[ir.Value, ir.Value]:
         """The size and the key of this device's group."""
@@ -106,7 +108,7 @@ class HostTarget(TensorFlowTarget):
         self, name: str, type_: ir.Type, x: ir.Value, group: Sequence[ir.Value], attrs: object = None
     ) -> ir.Value:
         """Kernels crash on an empty tensor, which a `?` may turn out to be. So then each row gets one more element."""
-        if type_.has_static_shape or is_static(x) or not self.pads_dynamic_shapes:
+        if type_.has_static_shape or not self._needs_padding(x):
             return self._keyed(name, type_, x, group, attrs)
         ops, element, keeps_shape = self.ops, x.type.element_type, name == "CollectiveReduceV2"
         before, after = (1, 1) if keeps_shape else (x.type.shape[0], type_.shape[0])

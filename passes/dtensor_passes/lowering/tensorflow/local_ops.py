@@ -66,13 +66,7 @@ class TfLocalOps(LocalOps):
         return x if shape_of(x) == tuple(shape) else self._tf.block(x, self._vector(starts), shape)
 
     def update(self, x: ir.Value, block: ir.Value, starts: Sequence[Index]) -> ir.Value:
-        if x.type == block.type:
-            return block
-        tf, begin = self._tf, self._vector(starts)
-        if self._on_tpu:
-            return tf.like("XlaDynamicUpdateSlice", x, block, begin)
-        end = tf.like("AddV2", begin, self._vector(shape_of(block)))
-        return tf.like("TensorStridedSliceUpdate", x, begin, end, self._vector([1] * len(starts)), block)
+        return block if x.type == block.type else self._tf.update(x, block, self._vector(starts), self._on_tpu)
 
     def within(self, shape: Sequence[int], bounds: Mapping[int, tuple[Index, Index]]) -> ir.Value | None:
         tf, i1, mask = self._tf, ir.IntegerType.get_signless(1), None

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.collective import DYNAMIC, Collective, Tiling
 from dtensor_passes.emit.tensorflow import TfOps
-from dtensor_passes.lowering.target import Target, division_type, is_static
+from dtensor_passes.lowering.target import Target, division_type
 from dtensor_passes.lowering.tensorflow.kernels import COMPONENTS, NUMBERS, Conversion, carrier
 
 _MAX_SLICE_RANK = 7  # of TensorFlow's kernels for slices and updates
@@ -67,8 +67,8 @@ class TensorFlowTarget(Target):
 
     def fills(self, x: ir.Value) -> bool:
         """Whether to gather `x` by adding neutral fills: if that was asked for, and kernels exist for it."""
-        element = self.element(x)
-        if not (self._fill_gather and is_static(x) and x.type.rank <= _MAX_SLICE_RANK) or element.startswith("f8"):
+        element, is_sliced = self.element(x), x.type.has_static_shape and x.type.rank <= _MAX_SLICE_RANK
+        if not (self._fill_gather and is_sliced) or element.startswith("f8"):
             return False
         return carrier(self.reduce_kernel, self.device, element, "Max" if element == "i1" else "Add") is not None
 
@@ -91,14 +91,10 @@ class TensorFlowTarget(Target):
             return self.gather(x, collective)
         # Zero is not neutral for floats: -0.0 + 0.0 is 0.0, whereas x + -0.0 is always x.
         whole = self.ops.fill(collective.result_shape(x.type.shape), x.type.element_type, -0.0)
-        updated = self.update(whole, x, self._offsets(collective, collective.concat, x.type.shape))
+        starts = self._offsets(collective, collective.concat, x.type.shape)
+        updated = self.ops.update(whole, x, starts, on_tpu=self.device == "TPU")
         reduce_op = "Any" if self.element(x) == "i1" else "Add"
         return self.all_reduce(updated, replace(collective, kind="all_reduce", reduce_op=reduce_op, concat=()))
-
-    def update(self, whole: ir.Value, block: ir.Value, starts: ir.Value) -> ir.Value:
-        ends = self.ops.like("AddV2", starts, self.ops.constant(block.type.shape, np.int64))
-        strides = self.ops.constant([1] * block.type.rank, np.int64)
-        return self.ops.like("TensorStridedSliceUpdate", whole, starts, ends, strides, block)
 
     def _offsets(self, collective: Collective, tiling: Tiling, block: list[int]) -> ir.Value:
         """Where this device's block starts."""

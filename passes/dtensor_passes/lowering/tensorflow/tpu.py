@@ -37,9 +37,6 @@ class TpuTarget(TensorFlowTarget):
             return super().reduce_scatter(x, collective)
         return self.reduction(x, collective, "XlaReduceScatter", emit)
 
-    def update(self, whole: ir.Value, block: ir.Value, starts: ir.Value) -> ir.Value:
-        return self.ops.like("XlaDynamicUpdateSlice", whole, block, starts)
-
     def gather(self, x: ir.Value, collective: Collective) -> ir.Value:
         """There is no gather kernel, but an all-to-all of one copy for each rank moves the same bytes."""
         copies = self.ops.take(x, self.ops.constant([0] * collective.groups.size))

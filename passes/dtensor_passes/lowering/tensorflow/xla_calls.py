@@ -16,6 +16,7 @@ from collections.abc import Iterator, Sequence
 from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.attributes import int_attr
 from dtensor_dialect.collective import Collective
+from dtensor_dialect.edit import replace_uses
 from dtensor_dialect.errors import Error, op_error
 from dtensor_dialect.reader import find_collectives
 from dtensor_dialect.walk import all_ops, defined_by, enclosing, ops_named
@@ -43,8 +44,8 @@ def wrap_stablehlo(module: ir.Module, device: str) -> list[tuple[ir.Operation, C
     for op in ops_named(module, ("dtensor.device_id",)):  # so that it parts no stretch, and holds no loop outside
         if (function := Function.of(enclosing(op, "func.func"))) and function.body.operations[0].operation != op:
             op.move_before(function.body.operations[0])
-    stretches = _Stretches(module, _PLATFORMS[device])
     functions = [function for op in module.body if (function := Function.of(op))]
+    stretches = _Stretches(functions, _PLATFORMS[device])
     inner = [f for f in functions if f.visibility == "private" and stretches.is_called_computation(f.name)]
     for function in (f for f in functions if f not in inner):
         stretches.wrap(function.body)
@@ -75,9 +76,8 @@ def _callees(op: ir.Operation) -> Iterator[str]:
 
 
 class _Stretches:
-    def __init__(self, module: ir.Module, platform: str) -> None:
+    def __init__(self, functions: Sequence[Function], platform: str) -> None:
         self._platform = platform
-        functions = [function for op in module.body if (function := Function.of(op))]
         ops = {function.name: all_ops(function.op)[:-1] for function in functions}
         self._callees = {name: {callee for op in body for callee in _callees(op)} for name, body in ops.items()}
         self._pure = {name for name, body in ops.items() if all(op.name.startswith(_COMPUTATION) for op in body)}
@@ -128,8 +128,7 @@ class _Stretches:
             }
             types, ip = [x.type for x in outputs], ir.InsertionPoint(ops[0])
             call = ir.Operation.create("tf.XlaCallModule", types, inputs, attributes, loc=ops[-1].location, ip=ip)
-            for old, new in zip(outputs, call.results):
-                old.replace_all_uses_with(new)
+            replace_uses(outputs, call.results)
         for op in reversed(ops):
             op.erase()
 

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 
 from dtensor_dialect._jaxlib import ir
+from dtensor_dialect.definitions import REMARKS
 from dtensor_dialect.dtensor_spelling import VARIADIC
+from dtensor_dialect.edit import replace_op
 
-from ...emit.merged import attributes_of, inherit
+from ...emit.merged import attributes_of, inherit, variadic
 
 _COLLECTIVES = {f"dtensor.{kind}" for kind in VARIADIC}
 
@@ -25,20 +27,15 @@ def merge_moves(sources: Sequence[ir.Value], results: Sequence[ir.Value], ip: ir
                 ip.insert(chain.pop(0).detach_from_parent())
             if chain:
                 op = chain.pop(0)
-                alike.setdefault((op.name, op.result.type.element_type, *attributes_of(op).items()), []).append(
-                    (index, op)
-                )
+                action = [item for item in attributes_of(op).items() if item[0] not in REMARKS]
+                alike.setdefault((op.name, op.result.type.element_type, *action), []).append((index, op))
         for members in alike.values():
             ops = [op for _, op in members]
-            types, operands = [op.result.type for op in ops], [op.operands[0] for op in ops]
-            merged = ir.Operation.create(
-                ops[0].name, types, operands, attributes_of(ops[0]), loc=ops[0].location, ip=ip
-            )
+            merged = variadic([op.result for op in ops], ip)
             inherit(merged, ops)
             for (index, op), result in zip(members, merged.results):
                 results[index] = result if results[index] == op.result else results[index]
-                op.result.replace_all_uses_with(result)
-                op.erase()
+                replace_op(op, [result])
     return results
 
 

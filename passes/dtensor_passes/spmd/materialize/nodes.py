@@ -11,6 +11,7 @@ from dtensor_dialect.attributes import int_attr
 from ... import cudnn
 from ...emit.local import element_of
 from ...emit.stablehlo import HloOps, array, pairs_attr
+from ...planners.pending import COMBINER_OPS
 from ..graph import Node
 from ..read.originals import Originals
 
@@ -62,10 +63,7 @@ def _built(
     op = ir.Operation.create(node.name, types, operands, attrs, regions=len(node.reducers), loc=b.loc, ip=b.ip)
     for region, reduction in zip(op.regions, node.reducers):
         assert reduction
-        scalar = ir.RankedTensorType.get([], element_of(op.result))
-        block = ir.Block.create_at_start(region, [scalar, scalar], [b.loc, b.loc])
-        with b.at(ir.InsertionPoint(block)):
-            ir.Operation.create("stablehlo.return", [], [b.combine(reduction, *block.arguments)], loc=b.loc, ip=b.ip)
+        b.reducer(region, COMBINER_OPS[reduction], element_of(op.result))
     return list(op.results)
 
 

@@ -130,9 +130,8 @@ class Builder:
         types = [self._originals.shard(copy.value.tensor, copy.sharding) for copy in step.results]
         op = ir.Operation.create(node.name, types, operands, attributes, regions=len(step.bodies), loc=loc, ip=b.ip)
         for region, body in zip(op.regions, step.bodies):
-            block = ir.Block.create_at_start(region, types[: len(body.arguments)], [loc] * len(body.arguments))
-            with b.at(ir.InsertionPoint(block)):
-                ir.Operation.create("stablehlo.return", [], self.body(body, block.arguments), loc=loc, ip=b.ip)
+            with b.region(region, types[: len(body.arguments)]) as arguments:
+                b.end(self.body(body, arguments))
         if node.diverges:
             replace_permutes(b, op.operation, node.diverges)
         return list(op.results)

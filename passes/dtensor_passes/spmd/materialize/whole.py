@@ -60,9 +60,8 @@ def _by_device(b: HloOps, taken: list[int], branches: Sequence[Callable[[], list
     index = b.index(b.lookup(ax.strided(len(taken), len(taken)), taken))
     draft = ir.Operation.create("stablehlo.case", [], [index], regions=len(branches), loc=b.loc, ip=b.ip)
     for region, branch in zip(draft.regions, branches):
-        with b.at(ir.InsertionPoint(ir.Block.create_at_start(region))):
-            returned = branch()
-            ir.Operation.create("stablehlo.return", [], returned, loc=b.loc, ip=b.ip)
+        with b.region(region, []):
+            b.end(returned := branch())
     types = [x.type for x in returned]
     case = ir.Operation.create("stablehlo.case", types, [index], regions=len(branches), loc=b.loc, ip=b.ip)
     for old, new in zip(draft.regions, case.regions):
