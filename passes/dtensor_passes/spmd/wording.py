@@ -65,7 +65,8 @@ def plan_text(plan: Plan) -> str:
     %3: f32[8,4] replicated = reshard(%2) by all-reduce over 2, 128 bytes: dot contracts a dimension sharded on "x"
     """
     cost, printer = plan.body.cost, _Printer(Wording(plan.graph))
-    figures = f"{cost.received:.0f} bytes received in {cost.collectives:.0f} collectives, and {cost.flops:.0f} FLOPs"
+    count = f"{cost.collectives:.0f} collective{'' if cost.collectives == 1 else 's'}"
+    figures = f"{cost.received:.0f} bytes received in {count}, and {cost.flops:.0f} FLOPs"
     return "\n".join([f"plan for @{plan.graph.name}: {figures}", *printer.body(plan.body, "  ")])
 
 

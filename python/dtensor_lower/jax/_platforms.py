@@ -10,10 +10,9 @@ import jax
 import numpy as np
 
 from dtensor_lower.jax import _internals
+from dtensor_lower.runtime.gpu_compiler import chip_of
 from dtensor_passes.machine.presets import platform_of
 from dtensor_passes.machine.topology import Topology
-
-_COMPUTE_CAPABILITIES = {"a100": (8, 0), "h100": (9, 0), "h200": (9, 0), "b200": (10, 0)}
 
 
 def lower_anywhere(
@@ -31,11 +30,10 @@ def lower_anywhere(
     platform = own = _internals.platform_of((devices or jax.devices())[0])
     with contextlib.ExitStack() as stack:
         if abstract and not devices:
-            name = Topology.load(topology).name
-            platform = platform_of(name) or own
-            capability = next((found for word, found in _COMPUTE_CAPABILITIES.items() if word in name), None)
-            if capability and platform != own:
-                stack.enter_context(_internals.imagined_cudnn(capability))
+            machine = Topology.load(topology)
+            platform = platform_of(machine.name) or own
+            if platform == "cuda" and own != "cuda":
+                stack.enter_context(_internals.imagined_cudnn((chip_of(machine).compute_capability, 0)))
         traced, mesh = trace(), max(abstract, key=lambda mesh: mesh.size, default=None)
         if mesh is not None and mesh.axis_names and _internals.needs_devices(traced):
             enough = devices if len(devices) == mesh.size else _internals.stand_in_devices(mesh.size)

@@ -17,7 +17,7 @@ from dtensor_lower._parse import parse
 from dtensor_passes.machine.topology import Topology
 
 
-class _Chip(NamedTuple):
+class Chip(NamedTuple):
     name: str
     compute_capability: int
     cores: int
@@ -28,11 +28,11 @@ class _Chip(NamedTuple):
 
 
 _CHIPS = {
-    "a100": _Chip("NVIDIA A100-SXM4-80GB", 8, 108, 64, 1.41, 164, 40),
-    "h100": _Chip("NVIDIA H100 80GB HBM3", 9, 132, 128, 1.98, 228, 50),
-    "h200": _Chip("NVIDIA H200", 9, 132, 128, 1.98, 228, 50),
-    "b200": _Chip("NVIDIA B200", 10, 148, 128, 1.965, 228, 126),
-    "gb200-nvl72": _Chip("NVIDIA GB200", 10, 152, 128, 2.062, 228, 126),
+    "a100": Chip("NVIDIA A100-SXM4-80GB", 8, 108, 64, 1.41, 164, 40),
+    "h100": Chip("NVIDIA H100 80GB HBM3", 9, 132, 128, 1.98, 228, 50),
+    "h200": Chip("NVIDIA H200", 9, 132, 128, 1.98, 228, 50),
+    "b200": Chip("NVIDIA B200", 10, 148, 128, 1.965, 228, 126),
+    "gb200-nvl72": Chip("NVIDIA GB200", 10, 152, 128, 2.062, 228, 126),
 }
 _WITHOUT_A_GPU = {
     # Both of these choose among kernels by running them.
@@ -52,7 +52,7 @@ class GpuProgram(NamedTuple):
 
 def check_can_compile(topology: Topology) -> None:
     """Raises `Error` unless the topology has known GPUs, and the plug-in is installed."""
-    _chip(topology)
+    chip_of(topology)
     _toolkit()
 
 
@@ -83,7 +83,7 @@ def compile_for_gpus(
     return GpuProgram(executable.hlo_modules()[0].to_string(), boundary + memory.temp_size_in_bytes)
 
 
-def _chip(topology: Topology) -> _Chip:
+def chip_of(topology: Topology) -> Chip:
     if (chip := _CHIPS.get(topology.name.partition(":")[0].removeprefix("dgx-"))) is None:
         raise Error(f"cannot compile for the topology {topology.name!r}; expected one of NVIDIA's, such as dgx-h100")
     return chip
@@ -100,7 +100,7 @@ def _toolkit() -> str:
 
 def _target_config(topology: Topology) -> str:
     """XLA's `GpuTargetConfigProto`, as text."""
-    chip = _chip(topology)
+    chip = chip_of(topology)
     device = {
         "core_count": chip.cores,
         "fpus_per_core": chip.lanes_per_core,
