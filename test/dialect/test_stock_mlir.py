@@ -42,6 +42,13 @@ def test_both_forms_go_through_the_plug_in(name):
     assert mlir_opt(text).stdout.split() == custom(text).split()
 
 
+def test_other_dialects_pass_through_in_generic_form():
+    module = parse((ROOT / "docs/examples/sharded_layer.mlir").read_text())
+    PassManager.parse("spmd-partition").run(module)
+    done = mlir_opt(to_text(module, print_generic_op_form=True), "--allow-unregistered-dialect")
+    assert "dtensor.all_reduce %" in done.stdout and custom(done.stdout) == custom(str(module)), done.stderr
+
+
 def test_the_plug_in_checks_attributes():
     done = mlir_opt('%0 = "dtensor.device_id"() {mesh = 1} : () -> tensor<i32>')
     assert "attribute 'mesh' failed to satisfy constraint" in done.stderr

@@ -13,18 +13,6 @@ EXAMPLES = Path(__file__).parents[3] / "docs/examples"
 DUMP = (EXAMPLES / "matmul_dump.mlir").read_text()
 
 
-@pytest.fixture
-def opt(tmp_path, monkeypatch, capfd):
-    """Runs dtensor-opt on `in.mlir` with this content; gives the exit status, the output and the diagnostics."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(content, *flags):
-        Path("in.mlir").write_bytes(content if isinstance(content, bytes) else content.encode())
-        return main([*flags, "in.mlir"]), *capfd.readouterr()
-
-    return run
-
-
 @pytest.mark.parametrize(
     "saved",
     [

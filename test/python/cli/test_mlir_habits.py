@@ -8,10 +8,8 @@ from pathlib import Path
 import pytest
 
 from dtensor_lower import Error, PassManager, parse
-from dtensor_lower.cli.opt import main
 
-ROOT = Path(__file__).parents[2]
-DUMP = (ROOT / "docs/examples/matmul_dump.mlir").read_text()
+DUMP = (Path(__file__).parents[3] / "docs/examples/matmul_dump.mlir").read_text()
 GOOD = """
 func.func @main(%a: tensor<3xf32>) -> tensor<3xf32> {
   %0 = stablehlo.constant dense<[1.0, 2.0, 3.0]> : tensor<3xf32>
@@ -42,17 +40,6 @@ def gather(name, axis="x", element="f32"):
     attributes = f'mesh = #dtensor.mesh<|x=2|*CPU>, axes = ["{axis}"], dim = 0'
     op = f'%0 = "dtensor.all_gather"(%a) {{{attributes}}} : (tensor<1x{element}>) -> tensor<2x{element}>'
     return f"func.func @{name}(%a: tensor<1x{element}>) {{ {op} return }}\n"
-
-
-@pytest.fixture
-def opt(tmp_path, monkeypatch, capfd):
-    monkeypatch.chdir(tmp_path)
-
-    def run(text, *flags):
-        Path("in.mlir").write_text(text)
-        return main([*flags, "in.mlir"]), *capfd.readouterr()
-
-    return run
 
 
 def headings(dumps):
