@@ -4,6 +4,7 @@ import contextlib
 import os
 import sys
 
+import keras
 import numpy as np
 import tensorflow as tf
 from isolated import require_isolation
@@ -39,6 +40,10 @@ np.testing.assert_array_equal(dtensor.unpack(step(x)), [cube + 1] * 2)  # DTenso
 np.testing.assert_array_equal(np.hstack(dtensor.unpack(weight.read_value())), np.split(cube, 2)[client])
 np.testing.assert_array_equal(total, cube.sum(1))
 np.testing.assert_array_equal(function(tf.square, mesh=mesh, in_layouts=[("client",)])(x), x * x)
+optimizer = keras.optimizers.SGD(1.0, momentum=0.5)
+function(lambda: optimizer.apply([weight + 1], [weight]), mesh=mesh)()
+momentum = optimizer.momentums[0].value
+np.testing.assert_array_equal(np.hstack(dtensor.unpack(momentum.read_value())), -np.split(cube + 1, 2)[client])
 print(f"worker {client} agrees", flush=True)
 with contextlib.suppress(tf.errors.UnavailableError):  # The first client may leave before its answer arrives.
     dtensor.barrier(mesh)  # the other client may still be fetching from this one
