@@ -1,16 +1,13 @@
 """Gradients of single outputs, and the hooks and functions of the backward pass."""
 
-import copy
-
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from dtensor_lower import Error
-from dtensor_lower.torch import parallelize, register_rule
-from torch_job.kit import BY_ROWS, Net, assert_same, assert_same_gradients, check, pair, whole
+from dtensor_lower.torch import parallelize
+from torch_job.kit import BY_ROWS, Net, assert_same, assert_same_gradients, check, on_both_doors, pair, whole
 
 
 @check
@@ -53,22 +50,6 @@ def hidden_states_have_their_gradients(folder):
             found.append([*asked, hidden.grad, seen[0]])
         assert_same(*found)
         assert_same_gradients(sharded, plain)
-
-
-def own_batch():
-    return torch.randn(4, 4, 8, generator=torch.Generator().manual_seed(1))[dist.get_rank()]
-
-
-def on_both_doors(make, run):
-    """`run(model, call)` compares `auto_shard` with one process, and `parallelize` with DDP."""
-    x = torch.randn(16, 8)
-    plain, sharded = pair(make(), [x], **BY_ROWS)
-    assert_same(run(sharded, lambda: sharded(x)), run(plain, lambda: plain(x)))
-    assert_same_gradients(sharded, plain)
-    plain = make()
-    ours, theirs = parallelize(copy.deepcopy(plain), **BY_ROWS), nn.parallel.DistributedDataParallel(plain)
-    assert_same(*(run(model.module, lambda model=model: model(own_batch())) for model in (ours, theirs)))
-    assert_same_gradients(ours.module, plain)
 
 
 @check
@@ -144,27 +125,6 @@ def a_gradient_inside_the_model_calls_its_hooks_at_once(folder):
 
 
 @check
-def a_checkpoint_of_ones_own_repeats_its_mask(folder):
-    class Again(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, layer, x):
-            ctx.layer, ctx.state = layer, torch.get_rng_state()
-            ctx.save_for_backward(x)
-            return layer(x)
-
-        @staticmethod
-        def backward(ctx, gradient):
-            with torch.enable_grad(), torch.random.fork_rng(devices=[]):
-                torch.set_rng_state(ctx.state)
-                ctx.layer(x := ctx.saved_tensors[0].detach().requires_grad_()).backward(gradient)
-            return None, x.grad
-
-    model = parallelize(Net(lambda self, x: Again.apply(self.drop, x), drop=nn.Dropout()))
-    (y := model(x := torch.ones(8, 8, requires_grad=True))).sum().backward()
-    assert x.grad.equal(y)
-
-
-@check
 def a_hook_on_a_node_is_refused(folder):
     def function(self, x):
         (y := self.a(x)).grad_fn.register_prehook(lambda gradients: None)
@@ -174,45 +134,21 @@ def a_hook_on_a_node_is_refused(folder):
         pair(Net(function), [torch.ones(8, 8)])
 
 
-FACTOR = {"of_the_formula": 2.0}
+@check
+def a_hook_never_reads_a_stale_grad(folder):
+    model = parallelize(Net(lambda self, x: self.b(self.a(x)).sum()))
+    model.module.b.register_full_backward_pre_hook(lambda module, _: module.weight.grad)
+    model(x := torch.ones(4, 8, requires_grad=True)).backward()
+    model.zero_grad()
+    model.module.a.register_full_backward_hook(lambda *_: print(model.module.b.weight.grad))
+    with pytest.raises(Error, match=r"backward_code\.py:\d+: error: this code reads a `grad`"):
+        model(x).backward()
 
 
 @check
-def code_that_is_recorded_early_never_misses_a_change(folder):
-    @torch.library.custom_op("job::twice", mutates_args=())
-    def twice(x: torch.Tensor) -> torch.Tensor:
-        return x * 2
-
-    twice.register_fake(torch.empty_like)
-    twice.register_autograd(lambda ctx, gradient: gradient * FACTOR["of_the_formula"])
-    register_rule(twice, "([i, j])->([i, j])")
-    unpacked = 1.0
-
-    def function(self, x):
-        with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved * unpacked):
-            y = self.a(x).tanh()
-        return twice(checkpoint(self.block, y, use_reentrant=True)).square().mean()
-
-    def make():
-        return Net(function, b=None, block=nn.Sequential(nn.Linear(8, 8), nn.LeakyReLU(0.5)))
-
-    def two_calls(model, call):
-        first = call()
-        model.block.note = "which no code uses"
-        with torch.no_grad():
-            call()
-        first.backward()
-
-    on_both_doors(make, two_calls)
-    model, x = parallelize(make(), **BY_ROWS), own_batch()
-    for name in ("negative_slope", "FACTOR", "unpacked"):
-        loss = model(x)
-        model.module.block[1].negative_slope += name == "negative_slope"
-        FACTOR["of_the_formula"] += name == "FACTOR"
-        unpacked += name == "unpacked"
-        with pytest.raises(Error, match=rf"backward_code\.py:\d+: error: `{name}` changes between"):
-            loss.backward()
-    calls = []
-    model.module.block.register_forward_hook(lambda *_: calls.append(1))
-    with pytest.raises(Error, match="`calls` changes in the backward pass"):
-        model(x)
+def losses_that_differ_between_the_ranks_are_refused(folder):
+    _, model = pair(nn.Linear(8, 8), [x := torch.ones(8, 8)])
+    with pytest.raises(Error, match="different losses"):
+        model(x)[dist.get_rank()].sum().backward()
+    assert model.weight.grad is None
+    (model(x).sum() * (1 + 1e-6 * dist.get_rank())).backward()

@@ -4,12 +4,13 @@ import copy
 import os
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 from torch.testing import assert_close
 
-from dtensor_lower.torch import auto_shard
+from dtensor_lower.torch import auto_shard, parallelize
 
 CHECKS = {}
 
@@ -64,3 +65,30 @@ def assert_same_state(sharded, plain):
 def assert_same_gradients(sharded, plain):
     got, want = ({k: whole(p.grad) for k, p in model.named_parameters()} for model in (sharded, plain))
     assert_close(got, want, rtol=1e-4, atol=1e-5)
+
+
+def own_batch():
+    return torch.randn(4, 4, 8, generator=torch.Generator().manual_seed(1))[dist.get_rank()]
+
+
+def on_both_doors(make, run):
+    """`run(model, call)` compares `auto_shard` with one process, and `parallelize` with DDP."""
+    x = torch.randn(16, 8)
+    plain, sharded = pair(make(), [x], **BY_ROWS)
+    assert_same(run(sharded, lambda: sharded(x)), run(plain, lambda: plain(x)))
+    assert_same_gradients(sharded, plain)
+    plain, trained = make(), False
+    ours = parallelize(copy.deepcopy(plain), **BY_ROWS)
+
+    def as_under_ddp():
+        """DDP itself refuses to reduce a gradient twice, as with some reentrant checkpoints."""
+        nonlocal trained
+        for buffer in plain.buffers() if trained else ():
+            dist.broadcast(buffer.data, 0)
+        trained = torch.is_grad_enabled()
+        return plain(own_batch())
+
+    assert_same(run(ours.module, lambda: ours(own_batch())), run(plain, as_under_ddp))
+    for x in (x for x in plain.parameters() if x.grad is not None):
+        dist.all_reduce(x.grad.div_(4))
+    assert_same_gradients(ours.module, plain)

@@ -32,7 +32,7 @@ class OwnForward(ShardedForward):
     pinned: Mapping[str, Spec]
     plan: ModelPlan | None = None
     syncs = syncs_buffers = True
-    is_split = False
+    is_split = splits_draws = False
 
     @property
     def needs_all_ranks(self) -> bool:
@@ -146,6 +146,9 @@ class OwnForward(ShardedForward):
 
     def agree_on_reading(self, executable: Executable, tensors: Sequence[Tensor], seed: Tensor | None) -> None:
         self._meet("a value that the model reads", executable.forward)
+
+    def compare_losses(self, cotangents: Sequence[Tensor]) -> None:
+        """Each rank has its own."""
 
     def of_first(self, drawn: Tensor) -> Tensor:
         return drawn

@@ -27,7 +27,7 @@ def replaced_in(
         if all(new is old for new, old in zip(parts, whole)):
             return whole
         return type(whole)(*parts) if hasattr(whole, "_make") else type(whole)(parts)
-    if id(whole) in seen or isinstance(whole, _OPAQUE):
+    if id(whole) in seen or isinstance(whole, _OPAQUE) or type(whole).__module__.startswith("dtensor_lower."):
         return whole
     seen.add(id(whole))
     for holder in (whole, getattr(whole, "__dict__", None)):

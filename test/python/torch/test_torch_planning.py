@@ -94,8 +94,10 @@ def test_planning_changes_neither_the_model_nor_its_inputs():
             cache.append(x)
             return self.last
 
-    auto_shard(model := Remembering(), [x := torch.ones(4, 8), cache := [], threading.Lock()], mesh={"x": 2})
-    assert not hasattr(model, "last") and not cache and x.max() == 1
+    model, seen = Remembering(), []
+    next(model.children()).register_forward_hook(lambda _, __, y: seen.append(y))
+    auto_shard(model, [x := torch.ones(4, 8), cache := [], threading.Lock()], mesh={"x": 2})
+    assert not hasattr(model, "last") and not cache and not seen and x.max() == 1
 
 
 @pytest.mark.parametrize("axes", ["a", "ab", "ba", "cab", "bca", "cba"])

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import random
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch.distributed.tensor import DTensor
 
@@ -20,6 +18,7 @@ from dtensor_lower.torch._recording.boundary import Boundary, step_of, whole_out
 from dtensor_lower.torch._recording.capture import Captured, Capturer
 from dtensor_lower.torch._recording.dispatch import Recorder
 from dtensor_lower.torch._recording.program import Program
+from dtensor_lower.torch._recording.undo import Undo
 from dtensor_lower.torch._running.transfers import Mover
 from dtensor_lower.torch._structure import copied, tensors_in
 
@@ -65,13 +64,12 @@ def record_example(
 ) -> Example:
     """The model and its inputs count as being on `device`."""
     recorder, given = Recorder(_Alone()), tensors_in(inputs).values()
-    capturer, moved = Capturer(recorder, OrderedDict()), set(map(id, (*model.parameters(), *model.buffers(), *given)))
+    capturer, moved = Capturer(recorder), set(map(id, (*model.parameters(), *model.buffers(), *given)))
     twin = functools.cache(lambda x: capturer.leaf_for(x, device if id(x) in moved or x.is_meta else None))
     copy, twins = copied(model, inputs, twin)
-    with torch.random.fork_rng(devices=[]), contextlib.ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
-        captured = capturer.capture(copy.forward, *twins)
+    with Undo() as undo:
+        undo.watch(copy, copy.forward)
+        captured = capturer.capture(copy.forward, twins[0], twins[1], {})
     kinds = whole_outputs(captured, copy, twins, any(isinstance(x, DTensor) for x in given), planner.whole_outputs)
     program, boundary = step_of(captured, recorder, model, planner.optimizer_states, kinds, spec_of)
     return Example(program, boundary, captured, [recorder.arguments[value] for value in program.recorded])

@@ -21,13 +21,17 @@ from unittest import mock
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
+from dtensor_dialect.errors import Error
 from dtensor_lower.torch._recording.calls import Form, own_kernel
 from dtensor_lower.torch._recording.dispatch import Recorder
-from dtensor_lower.torch._recording.lazy import IS_RECORDING, Lazy
+from dtensor_lower.torch._recording.lazy import IS_RECORDING, Lazy, twin
 from dtensor_lower.torch._recording.program import FUNCTION, HOOK
+from dtensor_lower.torch._recording.reach import Reach
+from dtensor_lower.torch._recording.reruns import Reruns
 from dtensor_lower.torch._structure import with_inputs
 
 _OPERAND = torch.empty(0, device="cpu")
@@ -42,14 +46,17 @@ class Callback(NamedTuple):
 
     function: Callable[..., Sequence[Tensor | None]]
     line: str
+    reach: Reach
 
 
 class Callbacks:
     """Those of one step, `listed` by the numbers that their ops have."""
 
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder, self._tokens = recorder, list[int]()
+    def __init__(self, recorder: Recorder, reruns: Reruns) -> None:
+        self._reruns, self._recorder, self._tokens = reruns, recorder, list[int]()
         self.listed: list[Callback] = []
+        self.finished: list[int] = []
+        """The `id` of each argument whose gradient the backward pass has got to."""
         self._tensor_hooks: list[tuple[Any, int]] = []
 
     @contextlib.contextmanager
@@ -78,7 +85,7 @@ class Callbacks:
         def unless_removed(gradient: Tensor) -> Tensor | None:
             return hook(gradient) if handle.id in hooks else None
 
-        deferred = functools.partial(self._record_hook, unless_removed, _line_of(hook))
+        deferred = functools.partial(self._record_hook, self._reruns.hook(unless_removed), _line_of(hook))
         deferred.version = x._version  # type: ignore[attr-defined]
         handle, hooks = x.register_hook(deferred), x._backward_hooks
         self._tensor_hooks.append((hooks, handle.id))
@@ -116,25 +123,26 @@ class Callbacks:
         return tree_unflatten(self._record(HOOK, call, line, args, {}, forms), structure)
 
     def _record_function(self, backward: Callable[..., Any], node: Any, *gradients: Any) -> Any:
-        if runs_early(node) or not self._recorder.is_backward:
+        if not self._recorder.is_backward:
             return backward(node, *gradients)
+        context = vars(node) | {"saved_tensors": node.saved_tensors, "needs_input_grad": node.needs_input_grad}
 
-        def call(*gradients: Any, **context: Any) -> list[Any]:
-            found = backward(types.SimpleNamespace(**context), *gradients)
-            return list(found) if isinstance(found, tuple) else [found]
-
+        call = functools.partial(_call_backward, backward)
+        if _is_planned(node):
+            context["saved_tensors"] = tuple(map(twin, context["saved_tensors"]))
+            function = functools.partial(call, *gradients, **context)
+            return tuple(self._reruns.tried(function, self._recorder.source_of(node), (backward, context), gradients))
         device = next((x.device for x in tree_leaves(gradients) if x is not None), _TOKEN.device)
         inputs = (earlier._input_metadata[at] for earlier, at in node.next_functions if earlier)
         of_inputs = (Form(tuple(x.shape), (), x.dtype, device).dense() for x in inputs)
         forms = [next(of_inputs) if is_needed else None for is_needed in node.needs_input_grad]
-        context = vars(node) | {"saved_tensors": node.saved_tensors, "needs_input_grad": node.needs_input_grad}
         return tuple(self._record(FUNCTION, call, _line_of(backward), gradients, context, forms))
 
     def _record(
         self, name: str, call: Callable[..., list[Any]], line: str, args: Any, kwargs: Any, forms: list[Form | None]
     ) -> list[Lazy | None]:
         """`call` gives a tensor for each of the `forms`."""
-        recorder, operands = self._recorder, list[int]()
+        recorder, operands, finished, count = self._recorder, list[int](), self.finished, len(self.finished)
 
         def kept(x: Tensor) -> Tensor:
             if type(x) is not Lazy:
@@ -149,20 +157,41 @@ class Callbacks:
         def function(*tensors: Tensor) -> list[Tensor | None]:
             remaining = iter(tensors)
             own_args, own_kwargs = with_inputs(args, kwargs, lambda x: next(remaining) if x is _OPERAND else x)
-            found = call(*own_args, **own_kwargs)
+            with _WithoutGradients(finished[:count], line):
+                found = call(*own_args, **own_kwargs)
             if len(found) < len(forms):
                 raise RuntimeError(f"the function at {line} gives {len(found)} gradients; expected {len(forms)}")
             return [x if x is None else _fitted(x, form) for x, form in zip(found, forms) if form]
 
         given = {"operands": tuple(recorder.forms[x].dense() for x in operands), "number": len(self.listed)}
         self._tokens.append(recorder.add(own_kernel(name, _TOKEN, *filter(None, forms), **given), tuple(operands)))
-        self.listed.append(Callback(function, line))
+        self.listed.append(Callback(function, line, self._reruns.reach()))
+        self._reruns.callbacks += 1
         values = iter(range(self._tokens[-1] + 1, len(recorder.forms)))
         return [recorder.tensor(next(values)) if form else None for form in forms]
 
 
-def runs_early(node: Any) -> bool:
-    """Whether an autograd function's `backward` is recorded with the forward call. PyTorch's own are."""
+class _WithoutGradients(TorchFunctionMode):
+    """One process would have set the `grad` of these tensors by now. The step sets all at its end."""
+
+    def __init__(self, finished: list[int], line: str) -> None:
+        super().__init__()
+        self._finished, self._line = finished, line
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == Tensor.grad.__get__ and id(args[0]) in self._finished:
+            advice = "use the parameter's register_post_accumulate_grad_hook"
+            raise Error(f"this code reads a `grad` that is set only when the backward pass ends; {advice}", self._line)
+        return func(*args, **kwargs or {})
+
+
+def _call_backward(backward: Callable[..., Any], /, *gradients: Any, **context: Any) -> list[Any]:
+    found = backward(types.SimpleNamespace(**context), *gradients)
+    return list(found) if isinstance(found, tuple) else [found]
+
+
+def _is_planned(node: Any) -> bool:
+    """Whether the ops of an autograd function's `backward` are in the step's plan. Those of PyTorch's own are."""
     names = getattr(getattr(inspect.unwrap(node._forward_cls.backward), "__code__", None), "co_names", ())
     return node._forward_cls.__module__.startswith("torch.") or not _OF_CHECKPOINTS.isdisjoint(names)
 

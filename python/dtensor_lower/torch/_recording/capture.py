@@ -9,10 +9,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
-import itertools
+import math
 import operator
 import sys
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -25,21 +25,23 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
 from dtensor_dialect.errors import Error
-from dtensor_lower.torch._recording.callbacks import Callback, Callbacks, runs_early
+from dtensor_lower.torch._recording.callbacks import Callback, Callbacks
 from dtensor_lower.torch._recording.calls import Form, own_kernel
-from dtensor_lower.torch._recording.dispatch import Recorder, innermost_line, is_users
-from dtensor_lower.torch._recording.early import EarlyState
-from dtensor_lower.torch._recording.lazy import IS_RECORDING, Lazy, Whole, forget_history, lazy, references
+from dtensor_lower.torch._recording.dispatch import Recorder, is_users
+from dtensor_lower.torch._recording.lazy import IS_RECORDING, Lazy, Whole, forget_history, lazy, referenced
 from dtensor_lower.torch._recording.program import ARRIVED, COTANGENT, Record
+from dtensor_lower.torch._recording.reach import graph_from, reaches
+from dtensor_lower.torch._recording.reruns import Due, Reruns
 from dtensor_lower.torch._structure import with_inputs
 from dtensor_passes.spmd.graph import collector_paused
 
 _KEPT_RECORDS = 64
-_Tensor, _hooks = torch.Tensor, torch._C._autograd
+_LARGEST_STATISTIC = 1 << 16
+_Tensor = torch.Tensor
 _READS = (_Tensor.tolist, _Tensor.numpy, _Tensor.__array__, _Tensor.__format__)
 _HOOKS = (_Tensor.register_hook, _Tensor.grad_fn.__get__)
 _CUTS = (_Tensor.requires_grad_, _Tensor.requires_grad.__set__, _Tensor.detach_, _Tensor.data.__set__)
-_BACKWARDS = (_Tensor.backward, torch.autograd.backward)
+_BACKWARDS = (_Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _DROPOUTS = {torch.nn.functional.scaled_dot_product_attention: 4, torch.nn.functional.multi_head_attention_forward: 10}
 """The position of `dropout_p`."""
 _SPECIAL = frozenset((*_READS, *_HOOKS, *_CUTS, *_BACKWARDS, *_DROPOUTS, flex_attention))
@@ -59,7 +61,20 @@ class Passes:
     """The record of both passes, without its outputs. Equal steps get the same object, which keeps what was `made`."""
 
     record: Record
+    due: list[Due]
     made: dict[Hashable, Any] = field(default_factory=dict)
+
+    @functools.cached_property
+    def live(self) -> set[int]:
+        """The values that the backward pass uses for the gradients."""
+        live = set(self.record.gradients.values())
+        for call in reversed(self.record.calls[self.record.backward :]):
+            live.update(() if live.isdisjoint(call.results) else call.operands)
+        return live
+
+
+Known = dict[Hashable, Passes]
+"""The latest steps, whose backward passes need not be recorded again."""
 
 
 class Captured(NamedTuple):
@@ -77,22 +92,20 @@ class Captured(NamedTuple):
     callbacks: list[Callback]
     hooks: list[tuple[int, Callable[..., Any]]]
     """Those that the model has put on its outputs, with each one's index."""
-    early: EarlyState
+    reruns: Reruns
 
 
 class Capturer(TorchFunctionMode):
-    """Records one step. `known` has the latest ones, whose backward passes need not be recorded again."""
+    """Records one step. With other `reruns`, it goes on with the record of one whose backward pass is running."""
 
-    def __init__(self, recorder: Recorder, known: OrderedDict[Hashable, Passes]) -> None:
+    def __init__(self, recorder: Recorder, reruns: Any = None) -> None:
         super().__init__()
-        self._recorder, self._known = recorder, known
+        self._recorder, self.reruns = recorder, reruns or Reruns(recorder)
         self._leaves: dict[int, torch.Tensor] = {}
         """For the arguments that are not their own leaves of autograd's graph, by value."""
         self._stand_ins: dict[int, torch.Tensor] = {}
-        self._regions, self._cuts, self._has_hooks = itertools.count(1), list[int](), False
-        self._callbacks, self._has_seen_nodes = Callbacks(recorder), False
-        self._early, self._unpacks = EarlyState(), dict[Any, str]()
-        """The hooks that unpack saved tensors, each with a line of the model's that it is for."""
+        self._cuts, self._has_hooks = list[int](), False
+        self._callbacks, self._has_seen_nodes = Callbacks(recorder, self.reruns), False
         self._first_node = torch.autograd._get_sequence_nr()
 
     def leaf_for(self, x: torch.Tensor, device: torch.device | None = None) -> Lazy:
@@ -117,8 +130,7 @@ class Capturer(TorchFunctionMode):
         return self._stand_ins.get(id(x), x)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not self._recorder.is_backward:
-            self._note_checkpoint()
+        self.reruns.note_hooks()
         args = self.stand_in(args)
         kwargs = {name: self.stand_in(x) for name, x in kwargs.items()} if kwargs else {}
         return self._special(func, args, kwargs) if func in _SPECIAL else func(*args, **kwargs)
@@ -130,9 +142,9 @@ class Capturer(TorchFunctionMode):
             with _disable_current_modes():
                 return func(recorder.watched(real), *args[1:], **kwargs)
         if func in _BACKWARDS:
-            if not recorder.is_backward:
+            if not recorder.is_backward and func is not torch.autograd.grad:
                 raise recorder.error("the model calls backward itself; return the loss, or use torch.autograd.grad")
-            return func(*args, **kwargs)
+            return func(*args, **kwargs) if kwargs.get("create_graph") else self.reruns.inner_pass(func, args, kwargs)
         if func is flex_attention:
             return math_attention(*args, **kwargs)
         if func in _DROPOUTS:  # A fused kernel's backward would find the same mask only if it were split alike.
@@ -146,7 +158,7 @@ class Capturer(TorchFunctionMode):
             self._has_hooks = True
             self._has_seen_nodes |= is_users(sys._getframe(2))
         else:
-            self._cuts += len(recorder.calls), recorder.value_of(recorder.alias_of(args[0]))
+            self._cuts += len(recorder.calls), recorder.value(args[0])
         if func != _Tensor.data.__set__:
             return func(*args, **kwargs)
         target, new = map(recorder.alias_of, args)
@@ -155,37 +167,22 @@ class Capturer(TorchFunctionMode):
         if type(args[0]) is Lazy and id(target) not in map(id, recorder.aliases.values()):
             args[0].alias = new
         else:
-            target.value = recorder.value_of(new)
+            recorder.assign(target, recorder.value_of(new))
         return None
 
-    def _note_checkpoint(self) -> None:
-        """A checkpoint would run the model's code again now. So it saves everything, and its calls are marked."""
-        pack, unpack = _hooks._top_saved_tensors_default_hooks(False) or (None, None)
-        if getattr(pack, "__qualname__", "").startswith("_checkpoint_hook."):
-            pack = functools.partial(self._packed)
-            pack.region = next(self._regions)  # type: ignore[attr-defined]
-            _hooks._pop_saved_tensors_default_hooks()
-            _hooks._push_saved_tensors_default_hooks(pack, lambda packed: self._recorder.tensor(*packed))
-        self._recorder.region = getattr(pack, "region", 0)
-        if pack is not None and not self._recorder.region and unpack not in self._unpacks:
-            self._has_hooks, self._unpacks[unpack] = True, str(innermost_line())
-
-    def _packed(self, x: torch.Tensor) -> tuple[int, Form]:
-        with torch._C.DisableTorchFunction():
-            alias = self._recorder.alias_of(x)
-        return self._recorder.value_of(alias), alias.form
-
-    def capture(self, forward: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Captured:
-        with _settings(), self._callbacks.deferring():
+    def capture(
+        self, forward: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], known: Known
+    ) -> Captured:
+        with recording(), self._callbacks.deferring(), self.reruns.apart():
             with self._recorder:
                 args, kwargs = with_inputs(args, kwargs, self.stand_in)
             with self._recorder, self:
                 returned = [forward(*args, **kwargs)]
             del args, kwargs
             torch.clear_autocast_cache()
-            return self._captured(returned)
+            return self._captured(returned, known)
 
-    def _captured(self, returned: list[Any]) -> Captured:
+    def _captured(self, returned: list[Any], known: Known) -> Captured:
         recorder, reached = self._recorder, self._referenced()
         recorder.region, recorder.is_backward = 0, True
         written = [(value, x) for value, x in recorder.arguments.items() if recorder.aliases[id(x)].value != value]
@@ -201,26 +198,30 @@ class Capturer(TorchFunctionMode):
         self._check(reached, written)
         retains = [x.retains_grad or (x.requires_grad and x.is_leaf) for x in reached]
         hooked = [(x, hook) for x in reached for hook in self._callbacks.take_hooks(x)]
-        passes = self._passes(roots, [output for output in outputs if output.root is not None])
+        passes = self._passes(roots, [output for output in outputs if output.root is not None], known)
+        self.reruns.keep_what_is_due(passes.due)
 
         for _, x in written:
             if x.grad_fn is not None and id(x) not in self._stand_ins:
                 x.detach_()
-        for x in reached:
-            forget_history(x)
+        for x in filter(lambda x: x is not None, map(operator.call, recorder.made)) if passes.due else reached:
+            forget_history(x)  # type: ignore[arg-type]
         places, x = {id(x): index for index, x in enumerate(reached)}, None
         del reached, tensors, roots, self._stand_ins
         gc.collect(0)
         escaped = self._referenced()
         if any(id(x) not in places for x in escaped):
-            raise Error("a checkpoint keeps a tensor when it runs again; pass use_reentrant=False")
+            raise Error("code of the backward pass keeps a tensor in a library's globals; keep it in the model")
         kept = [places[id(x)] for x in escaped]
         retaining = [index for index, place in enumerate(kept) if retains[place]]
         shared = self._shared(escaped)
+        if passes.due:
+            effects = [*outputs[len(places) :], *(outputs[at] for at in kept if outputs[at].root is None)]
+            escaped += map(recorder.tensor, _statistics(passes.record, [output.value for output in effects]))
         bases = (Output(x.alias.value, x.alias.form, None) for x in escaped[len(kept) :])
         needed = *(outputs[i] for i in kept), *bases, *outputs[len(places) :]
         hooks = [(kept.index(places[id(x)]), hook) for x, hook in hooked]
-        code = self._callbacks.listed, hooks, self._early
+        code = self._callbacks.listed, hooks, self.reruns
         return Captured(passes, needed, escaped, retaining, returned, recorder.assertions, shared, *code)
 
     def _shared(self, escaped: list[Lazy]) -> list[tuple[torch.Tensor | int, list[int]]]:
@@ -239,8 +240,7 @@ class Capturer(TorchFunctionMode):
         return shared
 
     def _referenced(self) -> list[Lazy]:
-        alive = [x for x in map(operator.call, self._recorder.made) if x is not None]
-        return [alive[index] for index in range(len(alive)) if references(alive, index)]
+        return referenced(self._recorder.made, self.reruns.code.values())
 
     def _check(self, reached: Sequence[Lazy], written: Sequence[tuple[int, torch.Tensor]]) -> None:
         if any(isinstance(x, torch.nn.Parameter) for x in reached):
@@ -256,31 +256,33 @@ class Capturer(TorchFunctionMode):
             line = line_of(self._recorder, self._recorder.aliases[id(x)].value)
             raise Error("the model writes to a tensor that shares its memory with another one that it uses", line)
 
-    def _passes(self, roots: list[torch.Tensor], outputs: list[Output]) -> Passes:
+    def _passes(self, roots: list[torch.Tensor], outputs: list[Output], known: Known) -> Passes:
         """Without Python code of the model's, the backward pass follows from the forward one."""
         recorder = self._recorder
         self._keep_draws_whole()
         leaves = {value: self._leaves.get(value, x) for value, x in recorder.arguments.items()}
         leaves = {value: x for value, x in leaves.items() if x.requires_grad and x.is_leaf and roots}
         key: Hashable = (*recorder.calls,), (*self._cuts,), (*leaves,), (*outputs,), (*recorder.arguments,)
-        is_plain = not (functions := self._functions(roots)) and not self._has_hooks
-        self._watch_early_code(functions)
-        if not is_plain or key not in self._known:
+        graph = graph_from(roots, self._first_node)
+        if any(node._sequence_nr() < self._first_node for node in graph):
+            raise Error("an autograd function is given a tensor from outside the step; pass that to the model")
+        has_functions = any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in graph)
+        is_plain = not (has_functions or self._has_hooks or self.reruns.has_hooks)
+        if not is_plain or key not in known:
             start, counts = len(recorder.calls), (len(recorder.arguments), len(recorder.read))
-            gradients = self._backward(roots, outputs, leaves) if roots else {}
-            self._early.check("in the backward pass")
+            gradients = self._backward(roots, outputs, leaves, {} if is_plain and not self.reruns.code else graph)
             if not is_plain or counts != (len(recorder.arguments), len(recorder.read)):
                 key = key, tuple(recorder.calls[start:]), *gradients.items()
             record = Record(recorder.forms, recorder.calls, recorder.sources, start, (), gradients)
-            self._known.setdefault(key, Passes(record))
-        self._known[key] = passes = self._known.pop(key)
-        if len(self._known) > _KEPT_RECORDS:
-            self._known.popitem(last=False)
+            known.setdefault(key, Passes(record, [])).due = self.reruns.due
+        known[key] = passes = known.pop(key)
+        if len(known) > _KEPT_RECORDS:
+            del known[next(iter(known))]
         return passes
 
     def _keep_draws_whole(self) -> None:
         """What the model has read was computed from whole draws, and the step must give the same."""
-        calls, needed = self._recorder.calls, set(self._recorder.read)
+        calls, needed = self._recorder.calls, {value for value, _ in self._recorder.read}
         for index in reversed(range(len(calls))) if needed and self._recorder.draws.seed is not None else ():
             if not needed.isdisjoint((call := calls[index]).results):
                 needed.update(call.operands)
@@ -289,39 +291,18 @@ class Capturer(TorchFunctionMode):
                     given["parameters"] = tuple(given["parameters"])
                     calls[index] = call._replace(kernel=own_kernel("draw", *call.kernel.results, **given))
 
-    def _watch_early_code(self, functions: Sequence[Any]) -> None:
-        by_line = defaultdict[str, list[Any]](list)
-        for node in filter(runs_early, functions):
-            by_line[str(self._recorder.source_of(node))] += node._forward_cls.backward, *vars(node).values()
-        while self._unpacks:
-            unpack, line = self._unpacks.popitem()
-            by_line[line].append(unpack)
-        for line, code in by_line.items():
-            self._early.watch(code, line)
-
-    def _functions(self, roots: Sequence[torch.Tensor]) -> list[Any]:
-        """The nodes of autograd's graph that are written in Python."""
-        nodes = list({x.grad_fn for x in roots} - {None})
-        seen = {None, *nodes}
-        for node in nodes:
-            if node._sequence_nr() < self._first_node:
-                raise Error("an autograd function is given a tensor from outside the step; pass that to the model")
-            for other, _ in node.next_functions:
-                if other not in seen:
-                    seen.add(other)
-                    nodes.append(other)
-        return [node for node in nodes if isinstance(node, torch.autograd.function.BackwardCFunction)]
-
     def _backward(
-        self, roots: list[torch.Tensor], outputs: list[Output], leaves: dict[int, torch.Tensor]
+        self, roots: list[torch.Tensor], outputs: list[Output], leaves: dict[int, torch.Tensor], graph: dict[Any, Any]
     ) -> dict[int, int]:
         """Gives the gradient of each argument. Real leaves, and their hooks, must not see the lazy ones."""
         recorder, gradients = self._recorder, dict[int, torch.Tensor]()
-        before = [alias.value for alias in recorder.aliases.values()]
+        if not roots:
+            return {}
 
         def take(value: int, arrived: tuple[torch.Tensor | None]) -> tuple[None]:
             if (gradient := arrived[0]) is not None:
                 gradients[value] = gradients[value] + gradient if value in gradients else gradient
+                self._callbacks.finished.append(id(recorder.arguments[value]))
             return (None,)
 
         def mark(root: int | None, cotangent: int, gradient: torch.Tensor) -> torch.Tensor:
@@ -331,6 +312,8 @@ class Capturer(TorchFunctionMode):
 
         with contextlib.ExitStack() as stack, torch._C._DisableAutocast(), recorder:
             nodes = [torch.autograd.graph.get_gradient_edge(x).node for x in leaves.values()]
+            of_nodes = reaches(graph, [x.grad_fn for x in roots], dict(zip(nodes, leaves))) if graph else {}
+            stack.enter_context(self.reruns.foreseeing(of_nodes, self))
             for (value, x), node in zip(leaves.items(), nodes):
                 stack.enter_context(node.register_prehook(functools.partial(take, value)))
                 if x._backward_hooks:
@@ -348,11 +331,23 @@ class Capturer(TorchFunctionMode):
                 torch.autograd.graph._engine_run_backward(
                     tuple(roots), given, False, False, (), allow_unreachable=True, accumulate_grad=True
                 )
-            of_callbacks = self._callbacks.as_gradient()
-        changed = {alias.value for alias, value in zip(recorder.aliases.values(), before) if alias.value != value}
-        if any(call.first in changed and not call.is_tracked for call in recorder.calls if changed):
-            raise Error("the backward formula of a custom op, or a checkpoint's, writes to a tensor of the model")
-        return {value: recorder.value_of(recorder.alias_of(x)) for value, x in gradients.items()} | of_callbacks
+            return {value: recorder.value(x) for value, x in gradients.items()} | self._callbacks.as_gradient()
+
+
+def _statistics(record: Record, effects: Sequence[int]) -> list[int]:
+    """The small results of large tensors from which these values follow, such as the sums of a batch norm.
+
+    The step keeps them, since a checkpoint that runs again may have the same effects, and then needs them.
+    """
+    sizes = [math.prod(form.shape) for form in record.forms] if effects else []
+    limits, found = {value: sizes[value] for value in effects if sizes[value] <= _LARGEST_STATISTIC}, list[int]()
+    for call in reversed(record.calls[: record.backward]) if limits else ():
+        for value in limits.keys() & call.results:
+            if any(sizes[x] > limits[value] for x in call.operands):
+                found.append(value)
+            else:
+                limits |= dict.fromkeys(call.operands, limits[value])
+    return found
 
 
 def _refuse_hooks_of_nodes(frame: Any, event: str, _: Any) -> None:
@@ -369,7 +364,7 @@ def line_of(record: Record | Recorder, value: int) -> str:
 
 
 @contextlib.contextmanager
-def _settings() -> Iterator[None]:
+def recording() -> Iterator[None]:
     """Whole layers as one kernel have no rules, so their plain forms are chosen. The collector is paused, since which
     tensors are still alive must be the same on all ranks."""
     with contextlib.ExitStack() as stack:

@@ -17,7 +17,7 @@ import sys
 import weakref
 from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from types import FrameType
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
@@ -54,6 +54,15 @@ class Surroundings(Protocol):
         """What the first rank has drawn, if all ranks compute one batch."""
 
 
+class Write(NamedTuple):
+    """After so many `calls`, a tensor has got a new value."""
+
+    calls: int
+    alias: Alias
+    old: int
+    new: int
+
+
 class Recorder(TorchDispatchMode):
     """Values are numbered from 0. `arguments` has the real tensors that the code has used, by their first value."""
 
@@ -69,8 +78,11 @@ class Recorder(TorchDispatchMode):
         self.aliases: dict[int, Alias] = {}
         """Of the arguments, by the `id` of the tensor."""
         self.made: list[weakref.ref[Lazy]] = []
-        self.read: list[int] = []
-        """The values whose elements the code has asked for."""
+        self.read: list[tuple[int, torch.Tensor]] = []
+        """The values whose elements the code has asked for, with those."""
+        self.writes: list[Write] = []
+        self.constants: set[int] = set()
+        """The arguments that the code itself has made."""
         self.shared_with_arrays: list[tuple[torch.Tensor, torch.Tensor, SourceLine]] = []
         """Real tensors, with the elements that they had then. The record would miss a write to the array."""
         self.assertions: list[tuple[Callable[..., None], dict[str, Any]]] = []
@@ -116,6 +128,16 @@ class Recorder(TorchDispatchMode):
             alias.seen, alias.value = base, self.add(alias.kernel, (base,))
         return alias.value
 
+    def value(self, x: torch.Tensor) -> int:
+        if type(x) is Lazy:
+            return self.value_of(self.alias_of(x))
+        with torch._C.DisableTorchFunction():
+            return self.alias_of(x).value
+
+    def assign(self, alias: Alias, value: int) -> None:
+        self.writes.append(Write(len(self.calls), alias, alias.value, value))
+        alias.value = value
+
     def add(self, kernel: Kernel, operands: tuple[int, ...] = ()) -> int:
         """Gives the first result."""
         first = len(self.forms)
@@ -130,10 +152,11 @@ class Recorder(TorchDispatchMode):
         return x
 
     def computed(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        values = [self.value_of(self.alias_of(x)) for x in tensors]
-        self.read += values
+        values = [*map(self.value, tensors)]
         with _disable_current_modes():
-            return self.surroundings.computed(self, values)
+            found = self.surroundings.computed(self, values)
+        self.read += zip(values, found)
+        return found
 
     def run_now(self, op: torch._ops.OpOverload, args: Sequence[Any], kwargs: Any) -> Any:
         """What the op gives for the operands' real elements."""
@@ -150,7 +173,8 @@ class Recorder(TorchDispatchMode):
         return x
 
     def constant(self, x: torch.Tensor) -> Lazy:
-        return self.tensor(self.alias_of(x).value)
+        self.constants.add(value := self.value(x))
+        return self.tensor(value)
 
     def write(self, target: torch.Tensor, new: torch.Tensor) -> None:
         alias = self.alias_of(target)
@@ -160,9 +184,9 @@ class Recorder(TorchDispatchMode):
         while alias.base is not None:
             old, alias, kernel = self.value_of(alias.base), alias.base, alias.kernel
             assert kernel
-            new = self.tensor(self.value_of(self.alias_of(new)), Form.like(new).dense())
+            new = self.tensor(self.value(new), Form.like(new).dense())
             new = written_back(kernel, self.tensor(old, alias.form.dense()), new)
-        alias.value = self.value_of(self.alias_of(new))
+        self.assign(alias, self.value(new))
 
     def error(self, message: str) -> Error:
         return Error(message, str(self._locate()))
@@ -266,7 +290,7 @@ class Recorder(TorchDispatchMode):
 
     def source_of(self, node: Any) -> SourceLine:
         """The model's line that made an autograd node."""
-        return self._sources_of_nodes.get(node._sequence_nr(), _UNKNOWN)
+        return self._sources_of_nodes.get(node._sequence_nr(), self.source)
 
     def _locate(self) -> SourceLine:
         """The model's line that is running. For a backward op, the one that made its autograd node."""
@@ -291,7 +315,7 @@ def _treatment(op: torch._ops.OpOverload) -> Treatment | None:
     if op is aten._local_scalar_dense.default:
         return Recorder.run_now
     if op is aten.lift_fresh.default:  # as in `torch.tensor` and `torch.from_numpy`
-        return lambda recorder, op, args, kwargs: aten.alias.default(recorder.watched(*args))
+        return _lift
     if op._opname in ("_assert_async", "_linalg_check_errors"):
         return _assert
     if is_random(op):
@@ -304,6 +328,11 @@ def _treatment(op: torch._ops.OpOverload) -> Treatment | None:
 def _untouched(recorder: Recorder, op: torch._ops.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     with torch._C._DisableTorchDispatch():
         return op(*args, **kwargs)
+
+
+def _lift(recorder: Recorder, op: torch._ops.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    recorder.constants.add(recorder.value(*args))
+    return aten.alias.default(recorder.watched(*args))
 
 
 def _assert(recorder: Recorder, op: torch._ops.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

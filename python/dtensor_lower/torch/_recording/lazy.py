@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import contextvars
+import gc
+import operator
 import sys
+from collections import Counter
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -74,15 +78,38 @@ def lazy(alias: Alias) -> Lazy:
     return x
 
 
-def references(tensors: list[Any], index: int) -> int:
+def _references(tensors: list[Any], index: int) -> int:
     """How many Python objects but the list refer to one of its tensors. Autograd's references do not count."""
     held_by_cpp = tensors[index]._use_count() > 1  # which then keeps the Python object too
     return sys.getrefcount(tensors[index]) - 2 - held_by_cpp
 
 
+def referenced(made: Iterable[Callable[[], Lazy | None]], owners: Iterable[object]) -> list[Lazy]:
+    alive = [x for x in map(operator.call, made) if x is not None]
+    return [alive[at] for at in in_reach(alive, owners)]
+
+
+def in_reach(tensors: list[Any], owners: Iterable[object]) -> list[int]:
+    """The indices of those that Python refers to other than through the list, the `owners` and what only these have."""
+    counts, todo = Counter[int](), list(owners)
+    while todo:
+        parts = gc.get_referents(todo.pop())
+        while parts:
+            counts[id(part := parts.pop())] += 1
+            if sys.getrefcount(part) - 2 == counts[id(part)] and not isinstance(part, torch.Tensor):
+                todo.append(part)
+            del part
+    return [at for at in range(len(tensors)) if _references(tensors, at) > counts[id(tensors[at])]]
+
+
+def twin(x: Any) -> Any:
+    """For code that is to run again. The tensor itself may become real, and its history would then keep that code."""
+    return lazy(x.alias).requires_grad_(x.requires_grad) if type(x) is Lazy else x
+
+
 def forget_history(x: Lazy) -> None:
-    """Detaches it in place, as `detach_` cannot do to a view."""
-    torch._C._swap_tensor_impl(x, lazy(x.alias))
+    """Makes it a leaf, as `detach_` cannot do to a view."""
+    torch._C._swap_tensor_impl(x, twin(x))
     x._backward_hooks = None  # A later hook would join these, which belong to the old history.
 
 

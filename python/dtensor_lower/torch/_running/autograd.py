@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import graphlib
 import itertools
+import math
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -27,8 +28,9 @@ from dtensor_lower.torch._placements import MeshAxes, nearest_spec, placements_o
 from dtensor_lower.torch._planning.gathering import shards_of
 from dtensor_lower.torch._recording.callbacks import Callback
 from dtensor_lower.torch._recording.calls import Form, Kernel
-from dtensor_lower.torch._recording.early import EarlyState
 from dtensor_lower.torch._recording.lazy import Alias
+from dtensor_lower.torch._recording.reach import Reach, bits
+from dtensor_lower.torch._running.again import Again
 from dtensor_lower.torch._running.executable import Executable, Variant
 from dtensor_lower.torch._running.local import CALL_BACK
 
@@ -43,6 +45,9 @@ class Peers(Protocol):
         self, variant: Variant, arguments: Mapping[int, Tensor], shards: Mapping[int, Tensor]
     ) -> dict[int, Tensor]:
         """What autograd gets for these arguments."""
+
+    def compare_losses(self, cotangents: Sequence[Tensor]) -> None:
+        """Raises if these gradients of plain outputs should be the same on all ranks, and are not."""
 
     def tell_of(self, failure: Exception) -> None:
         """Makes them raise too."""
@@ -64,7 +69,9 @@ class Run:
     gathered: dict[int, Tensor] | None = None
     """If the ranks use different parameters: the split arguments, whole."""
     callbacks: Sequence[Callback] = ()
-    early: EarlyState = field(default_factory=EarlyState)
+    again: Again | None = None
+    reach: Reach = field(default_factory=Reach)
+    """Of the backward pass that is running."""
     nested: Callable[..., Any] | None = None
     """Calls a function of the model's with these tensors, as a step of its own."""
     _called: dict[int, tuple[list[Tensor], Any]] = field(default_factory=dict)
@@ -156,8 +163,8 @@ class Run:
             raise RuntimeError("a sharded model has no second derivative, so create_graph=True is not supported")
         try:
             self._check_unchanged([self.roots[root] for root in cotangents])
-            self.early.check("between the forward and the backward pass")
-        except Error as failure:
+            self.run_again(0)
+        except Exception as failure:
             self.peers.tell_of(failure)
             raise
         for root, x in cotangents.items():
@@ -170,19 +177,25 @@ class Run:
         inputs += carried
         before = CALL_BACK.set(functools.partial(self._call_back, bool(variant.cut)))
         try:
-            return variant, self.executable.backward(variant).run(inputs, None if self.callbacks else self.compiler)
+            results = self.executable.backward(variant).run(inputs, None if self.callbacks else self.compiler)
         finally:
             CALL_BACK.reset(before)
+        # Last, since it waits for the device.
+        self.peers.compare_losses([x for x in cotangents.values() if not isinstance(x, DTensor)])
+        return variant, results
 
     def finish(self, variant: Variant, shards: Sequence[Tensor | None]) -> dict[int, Tensor]:
         """The gradients that are there, by argument. A hook may refer to an output, and so to this very run."""
         reached = self.executable.reached_from(variant._replace(dropped=frozenset(self._dropped)))
         self._called, self._dropped = {}, set()
-        if self.callbacks:
-            self.early.check("in the backward pass")
+        self.run_again(math.inf)
         if not torch._C._autograd._get_current_graph_task_keep_graph():
-            self.callbacks = ()
+            self.callbacks, self.again = (), None
         return {at: x for at, x in zip(self.executable.program.gradients, shards) if at in reached}
+
+    def run_again(self, callbacks: float) -> None:
+        if self.again:
+            self.again.run(self.reach, callbacks)
 
     def _call_back(
         self, is_cut: bool, kernel: Kernel, used: Sequence[bool], shardings: Sequence[Sharding], shards: Any
@@ -194,6 +207,7 @@ class Run:
             x = now(form, sharding, sharding_of(spec, self.axes))(x).clone(memory_format=torch.contiguous_format)
             operands.append(_as_dtensor(x, form, self.mesh, placements_of(spec, self.axes)) if any(spec) else x)
         found = [torch.zeros((), dtype=torch.float32, device="cpu"), *self._once(number, operands, is_cut)]
+        found += [None] * (len(kernel.results) - len(found))
         self._dropped.update((number, at) for at, x in enumerate(found) if x is None)
         results = []
         for (form, x), sharding in zip(itertools.compress(zip(kernel.results, found), used), shardings[len(shards) :]):
@@ -206,6 +220,9 @@ class Run:
         """A backward pass that runs in pieces repeats some of them."""
         assert self.nested
         callback = self.callbacks[number]
+        if not self.reach.covers(callback.reach):
+            return []
+        self.run_again(number)
         if number not in self._called:
             seen = [x.clone() for x in operands if is_cut]
             self._called[number] = seen, self.nested(callback.function, *operands)
@@ -217,6 +234,20 @@ class Run:
 
 def _as_dtensor(shard: Tensor, form: Form, mesh: DeviceMesh, placements: Sequence[Placement]) -> DTensor:
     return DTensor.from_local(shard, mesh, placements, shape=torch.Size(form.shape), stride=form.dense().strides)
+
+
+def _asked_for(step: Any, values: Sequence[int]) -> int:
+    """The `bits` of the arguments whose gradients the running pass wants, as with `autograd.grad`."""
+
+    def is_wanted(node: Any) -> bool:
+        try:
+            return node is not None and torch._C._will_engine_execute_node(node)
+        except RuntimeError:  # which it raises for a leaf whose gradient is returned
+            return True
+
+    if torch.autograd._is_checkpoint_valid():
+        return -1
+    return bits((), (value for value, (node, _) in zip(values, step.next_functions) if is_wanted(node)))
 
 
 class _Step(torch.autograd.Function):
@@ -246,6 +277,7 @@ class _Step(torch.autograd.Function):
             if any(ctx.trained[at]._version != version for at, version in ctx.versions.items()):
                 raise RuntimeError("a tensor that the backward pass needs has been modified by an inplace operation")
         cotangents = {root: x for root, at in run.roots.items() if (x := of_outputs[at]) is not None}
+        run.reach = Reach(bits(cotangents), _asked_for(ctx, run.executable.program.recorded))
         variant, shards = run.backward(Variant(tuple(cotangents), run.cut), saved, cotangents, ctx.trained)
         gradients = run.peers.gradients(variant, ctx.trained, run.finish(variant, shards))
         return None, *map(gradients.get, range(len(run.executable.schedule.arguments)))
@@ -262,7 +294,8 @@ class _Link(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor | None) -> Any:
         run, arrived = ctx.step.run, [None] * len(ctx.sources)
         if gradient is not None and (cut := run.cut):
-            variant = Variant((ctx.root,), cut, ctx.sources)
+            variant, run.reach = Variant((ctx.root,), cut, ctx.sources), Reach(bits([ctx.root]), bits(ctx.sources))
             _, shards = run.backward(variant, list(ctx.step.saved_tensors), {ctx.root: gradient}, {})
+            run.run_again(math.inf)
             arrived = [x if x is None else run.public(run.roots[root], x) for root, x in zip(ctx.sources, shards)]
         return None, None, None, gradient, *arrived

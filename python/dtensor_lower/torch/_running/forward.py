@@ -6,8 +6,7 @@ import copy
 import functools
 import itertools
 import warnings
-from collections import OrderedDict
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -23,16 +22,20 @@ from dtensor_lower.torch._planning.schedules import StepPlanner
 from dtensor_lower.torch._planning.steps import Schedule
 from dtensor_lower.torch._recording.boundary import Boundary, step_of, whole_outputs
 from dtensor_lower.torch._recording.calls import replaced
-from dtensor_lower.torch._recording.capture import Captured, Capturer, Passes, line_of
+from dtensor_lower.torch._recording.capture import Captured, Capturer, Known, line_of
 from dtensor_lower.torch._recording.dispatch import Recorder
-from dtensor_lower.torch._recording.lazy import IS_RECORDING, become, references
+from dtensor_lower.torch._recording.lazy import IS_RECORDING, become, in_reach
 from dtensor_lower.torch._recording.program import Program, digest_of
+from dtensor_lower.torch._running.again import Again
 from dtensor_lower.torch._running.autograd import Run
 from dtensor_lower.torch._running.executable import Executable, Variant
-from dtensor_lower.torch._running.inputs import Checksums, with_a_spec, with_true_shapes
+from dtensor_lower.torch._running.inputs import Checksums, sketch, with_a_spec, with_true_shapes
 from dtensor_lower.torch._running.ranks import Disagreement, Ranks
 from dtensor_lower.torch._structure import replaced_in, tensors_in, with_inputs
 from dtensor_lower.torch._superseded import Superseded
+
+_ROUNDING = 1e-2
+"""By how much of its norm the gradient of an output may differ between ranks."""
 
 
 class Ready:
@@ -78,13 +81,15 @@ class ShardedForward:
     All ranks compute one batch together, so they must record the same step from the same plain tensors.
     """
 
+    splits_draws = True
+
     def __init__(self, model: torch.nn.Module, planner: StepPlanner, ranks: Ranks) -> None:
         self.model, self.unsharded, self.planner, self.ranks = model, model.forward, planner, ranks
         self.has_drawn = False
         """Whether a step has drawn random numbers."""
         self.outer_draws: set[bytes] | None = None
         """Set while a backward pass calls the model's code, to the states at which its step has drawn."""
-        self._known, self._checksums = OrderedDict[Hashable, Passes](), Checksums()
+        self._known, self._checksums = Known(), Checksums()
 
     def install(self) -> None:
         """A submodule may be called by itself too, as `generate` calls an encoder."""
@@ -139,7 +144,8 @@ class ShardedForward:
         run = Run(
             executable, self.ranks.mesh, self.planner.mesh, forms, ready.placements, roots, written, self, compiler
         )
-        run.gathered, run.callbacks, run.early = gathered, recorded.captured.callbacks, recorded.captured.early
+        run.gathered, run.callbacks = gathered, recorded.captured.callbacks
+        run.again = Again(recorded.captured, self.splits_draws) if recorded.captured.reruns.due else None
         run.nested = functools.partial(self._nested, recorded.drawn)
         returned = self._finish(recorded, run, run.outputs(recorded.tensors))
         for op, given in recorded.captured.assertions:
@@ -154,7 +160,7 @@ class ShardedForward:
         for name, x in itertools.islice(self.model.named_parameters(), 1):
             self.check(name, x)
         recorder = Recorder(self, self.outer_draws or ())
-        captured = Capturer(recorder, self._known).capture(forward, *inputs)
+        captured = Capturer(recorder).capture(forward, *inputs, self._known)
         self.has_drawn |= recorder.draws.has_drawn
         kinds = whole_outputs(captured, self.model, inputs, bool(split), self.planner.whole_outputs)
         placed = [x._spec if isinstance(x, DTensor) else None for x in recorder.arguments.values()]
@@ -249,6 +255,14 @@ class ShardedForward:
             raise Disagreement("the ranks' losses use different outputs of the model, or have different hooks on them")
         return wanted, []
 
+    def compare_losses(self, cotangents: Sequence[Tensor]) -> None:
+        own = [sketch(x).tolist() for x in cotangents]
+        first, *others = self.ranks.differences("the end of a backward pass", digest_of(own), lambda: own) or [own]
+        for (norm, total), theirs in (pair for other in others for pair in zip(first, other)):
+            if abs(norm - theirs[0]) + abs(total - theirs[1]) > _ROUNDING * norm:
+                advice = "if each has labels of its own, use dtensor_lower.torch.parallelize"
+                raise Disagreement(f"the ranks compute different losses from the same outputs; {advice}")
+
     def gradients(
         self, variant: Variant, arguments: Mapping[int, Tensor], shards: Mapping[int, Tensor]
     ) -> dict[int, Tensor]:
@@ -268,14 +282,14 @@ class ShardedForward:
         for base, members in captured.shared if self.outer_draws is None else ():
             line = functools.partial(line_of, captured.passes.record, captured.outputs[members[-1]].value)
             run.share(results, base, {at: escaped[at].alias for at in members}, line)
-        plain = {id(x): real for x, real in zip(escaped, results) if not isinstance(real, DTensor)}
-        if plain:
-            returned[:] = replaced_in((*returned, recorded.inputs), lambda _, x: plain.get(id(x), x))[:1]
-        rest = [at for at in range(len(escaped)) if references(escaped, at)]
-        if any(id(escaped[at]) in plain for at in rest):
-            self._into_attributes(plain)
-            rest = [at for at in rest if references(escaped, at)]
-            back = {id(results[at]): escaped[at] for at in rest if id(escaped[at]) in plain}
+        swapped = {id(x): real for x, real in zip(escaped, results) if run.again or not isinstance(real, DTensor)}
+        if swapped:
+            returned[:] = replaced_in((*returned, recorded.inputs), lambda _, x: swapped.get(id(x), x))[:1]
+        rest = in_reach(escaped, captured.reruns.code.values())
+        if any(id(escaped[at]) in swapped for at in rest):
+            self._into_attributes(swapped)
+            rest = in_reach(escaped, captured.reruns.code.values())
+            back = {id(results[at]): escaped[at] for at in rest if id(escaped[at]) in swapped}
             returned[:] = replaced_in((*returned, recorded.inputs), lambda _, x: back.get(id(x), x))[:1]
             self._into_attributes(back)
         for at in rest:
@@ -286,6 +300,9 @@ class ShardedForward:
         for at, hook in (pair for pair in captured.hooks if results[pair[0]].requires_grad):
             results[at].register_hook(functools.partial(self._hook, recorded.drawn, hook))
         run.watch(results)
+        if run.again:
+            values = [output.value for output in captured.outputs[: len(escaped)]]
+            run.again.left(values, results, set(map(id, tensors_in(returned).values())))
         self._checksums.trust(results)
         return returned.pop()
 

@@ -59,19 +59,29 @@ class Checksums:
 
     def trust(self, tensors: Iterable[Tensor]) -> None:
         """A step has made them. They need no check until they are changed."""
-        self._known.update((x, (_version(x), 0)) for x in tensors if not isinstance(x, DTensor))
+        self._known.update((x, (version_of(x), 0)) for x in tensors if not isinstance(x, DTensor))
 
     def of(self, tensors: Sequence[Tensor], inputs: Collection[int]) -> list[int]:
         """An input, given by its `id`, may have been filled again behind PyTorch's back, so it is read each time."""
         found = [self._known.get(x, (None, 0)) for x in tensors]
-        stale = [x for x, (seen, sum_) in zip(tensors, found) if seen != _version(x) or (sum_ and id(x) in inputs)]
+        stale = [x for x, (seen, sum_) in zip(tensors, found) if seen != version_of(x) or (sum_ and id(x) in inputs)]
         for _, some in itertools.groupby(sorted(stale, key=lambda x: x.is_cpu), lambda x: x.device):
             group = list(some)  # Reading the sums waits for the device, so that is done once.
-            self._known.update(zip(group, zip(map(_version, group), torch.stack([*map(_checksum, group)]).tolist())))
+            self._known.update(zip(group, zip(map(version_of, group), torch.stack([*map(_checksum, group)]).tolist())))
         return [self._known[x][1] for x in tensors]
 
 
-def _version(x: Tensor) -> int:
+def sketch(x: Tensor) -> Tensor:
+    """Its norm, and a sum of about that size with random signs. Unlike a checksum, rounding hardly changes them."""
+    flat, parts = (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x).reshape(-1), []
+    for chunk in map(Tensor.float, flat.split(_CHUNK)):
+        signs = _weights(1 << (len(chunk) - 1).bit_length(), x.device)[: len(chunk)] & 2
+        parts.append(torch.stack([chunk.dot(chunk), (chunk * (signs - 1)).sum()]))
+    squares, total = torch.stack(parts).sum(0)
+    return torch.stack([squares.sqrt(), total])
+
+
+def version_of(x: Tensor) -> int:
     return -1 if x.is_inference() else x._version
 
 
