@@ -1,5 +1,6 @@
 """Random attention kernels and grouped products, at sizes at which rings and hops can pay."""
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -38,3 +39,31 @@ def grouped_products(d, x):
         return lax.ragged_dot(rows, d.new((groups, 6, 2)), sizes)
     numbers = lax.RaggedDotDimensionNumbers((((0,), (0,)), ((), ())), [0], [])
     return lax.ragged_dot_general(rows, d.new((len(rows), 2)), sizes, numbers)
+
+
+@listed_in(LAST, 1)
+def sorted_experts(d, x):
+    """With so many rows, and so large matrices, that the rows may be dealt into slots."""
+    devices = d.setting.devices
+    if devices > 8 or d.dtype.name != "float32":
+        return x
+    k, experts, width = d.int(1, 2), devices * d.int(1, 2), d.pick(2, 160, 160, 161)
+    rows = 2 * devices * (32 * devices + d.int(0, 3))
+    chosen, ways = _choices(d, rows, experts + d.int(0, 1)) - d.pick(0, 0, 1), [d.int(0, 2) for _ in range(4)]
+
+    def layer(tokens, gates, up, down, bias):
+        keys, order = lax.sort_key_val(chosen, jnp.arange(rows))
+        sizes = jnp.bincount([chosen, keys, chosen[1:]][ways[0]], length=experts)
+        y = [tokens[order // k], jnp.take(jnp.repeat(tokens, k, 0), order, 0), tokens[order % len(tokens)]][ways[1]]
+        y = lax.ragged_dot(y, up, sizes)
+        y = [jnp.maximum(y, 0), y + bias[keys], jnp.roll(y, 1, 1) + jnp.arange(rows)[:, None] % 2][ways[2]]
+        y = lax.ragged_dot(y, down, sizes) * gates[order][:, None]
+        back = [y[jnp.argsort(order)], jnp.zeros_like(y).at[order].set(y, unique_indices=True)]
+        return [*back, jax.ops.segment_sum(y, order // k, len(tokens))][ways[3]]
+
+    shapes = (rows // k, 2), (rows,), (experts, 2, width), (experts, width, 2), (experts, width)
+    inputs = [d.new(shape) for shape in shapes]
+    if d.flip():
+        return layer(*inputs)
+    y, back = jax.vjp(layer, *inputs)
+    return back(d.new(y.shape))

@@ -31,7 +31,7 @@ from ..plugins import describe_failure
 from ..registry import rule_for
 from .attributes import plain, plain_attributes
 from .traffic import BRANCHES, CALLS, LOOPS, Kernel, blocks_of, entry_of, kernels_of
-from .trips import trip_count
+from .trips import counted_trips
 
 _DONATED = ("tf.aliasing_output", "jax.buffer_donor")
 _NO_TENSOR = Shard((), Dtype("token", "token", 0), 0)
@@ -89,7 +89,7 @@ class _ModuleReader:
         attributes = plain_attributes(op, self._attributes)
         if name in LOOPS:
             condition, body = map(self.routine, blocks_of(op, self._symbols))
-            return LoopTask(reads, writes, op, body, trip_count(op), condition, attributes)
+            return LoopTask(reads, writes, op, body, counted_trips(op), condition, attributes)
         if name in BRANCHES:
             return BranchTask(reads, writes, op, [*map(self.routine, blocks_of(op, self._symbols))], attributes)
         flops = None

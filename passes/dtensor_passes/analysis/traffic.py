@@ -21,7 +21,7 @@ from ..planners.timetable import JOB, PIPELINE, Timetable
 from .attributes import plain
 from .calls import main_function
 from .sizes import bytes_of
-from .trips import trip_count
+from .trips import counted_trips
 
 RAGGED = "ragged_all_to_all"
 """The target of a custom call."""
@@ -128,7 +128,7 @@ def kernels_of(module: ir.Module) -> list[Kernel]:
             return [_kernel(op, replicas, partitions)]
         parts = [within(block) for block in blocks_of(op, symbols)]
         if any(parts) and op.name in LOOPS:
-            trips = trip_count(op)
+            trips = counted_trips(op)
             times = (1, 1) if trips is None else (trips + 1, trips)
             table = Timetable.of(plain(op.attributes.get(PIPELINE)))
             parts = [[k.repeated(n, trips is not None, table) for k in part] for part, n in zip(parts, times)]

@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator
 from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.attributes import constant_of
 
+from ..planners.cost import RARE
+
 _COMPARISONS = {"LT": "Less", "LE": "LessEqual", "GT": "Greater", "GE": "GreaterEqual", "EQ": "Equal", "NE": "NotEqual"}
 _UNARY = ("tf.Identity", "stablehlo.convert")
 _FUNCTIONS: dict[str, Callable[..., int]] = {
@@ -43,6 +45,11 @@ def _operands(op: ir.Operation) -> list[ir.Value]:
 def runs_at_least(loop: ir.Operation, trips: int) -> bool:
     """Whether a `stablehlo.while` or `tf.WhileRegion` is certain to run its body that often."""
     return all(_goes_on(loop, state) for state in itertools.islice(_states(loop), trips))
+
+
+def counted_trips(loop: ir.Operation) -> int | None:
+    """For forecasts and reports."""
+    return 0 if RARE in loop.attributes else trip_count(loop)
 
 
 def trip_count(loop: ir.Operation) -> int | None:

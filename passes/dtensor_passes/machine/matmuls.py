@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..planners.cost import Matmul
+from ..planners.cost import FILLED, Matmul
 from ..planners.dtypes import Dtype
 from .tasks import ComputeTask
 
@@ -85,7 +85,10 @@ def _products(name: str, attributes: Mapping[str, Any], shapes: Sequence[Sequenc
     numbers = attributes.get("dot_dimension_numbers") or attributes["ragged_dot_dimension_numbers"]
     shared = numbers["rhs_batching_dimensions"] + numbers["rhs_contracting_dimensions"]
     shared += numbers.get("rhs_group_dimensions", ())
-    return math.prod(lhs) * math.prod(size for d, size in enumerate(rhs) if d not in shared)
+    products = math.prod(lhs) * math.prod(size for d, size in enumerate(rhs) if d not in shared)
+    if isinstance(filled := attributes.get(FILLED), int) and products:
+        return products // lhs[numbers["lhs_ragged_dimensions"][0]] * filled
+    return products
 
 
 def _pallas_estimate(config: object) -> tuple[float, int]:

@@ -9,6 +9,11 @@ from typing import NamedTuple
 from dtensor_dialect import axes as ax
 from dtensor_dialect.axes import Axes
 
+RARE = "dtensor.rare"
+"""Marks a loop that is not expected to run at all. It counts as no trip."""
+FILLED = "dtensor.filled"
+"""Of a ragged dot: how many of its rows are expected to be in some group."""
+
 PRICED_AS = {
     **{kind: kind for kind in ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "collective_permute")},
     "collective_broadcast": "collective_permute",

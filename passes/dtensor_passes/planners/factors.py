@@ -76,6 +76,12 @@ class Factors:
     def splittable(self) -> list[int]:
         return [f for f in range(len(self.sizes)) if f not in self.whole and f not in self.pinned]
 
+    def places(self, factor: int) -> dict[int, int]:
+        """The dimension that has the factor, in the tensors that have it. They are numbered operands first."""
+        return {
+            t: d for t, dims in enumerate(self.operands + self.results) for d, own in enumerate(dims) if factor in own
+        }
+
     def project(self, dims: Dims, sharding: Sharding, *, operand: bool) -> Assignment:
         """The axes that the factors would need for one tensor to keep its sharding."""
         found: list[Axes] = [()] * len(self.sizes)

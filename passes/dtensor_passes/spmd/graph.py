@@ -231,6 +231,8 @@ class Graph:
     donated: frozenset[Value]
     is_eager: bool = False
     """Whether its nodes are a framework's kernels, which run as they stand. They can be repeated, but not rewritten."""
+    is_open: bool = False
+    """Whether auto-sharding is to find its shardings, so that those which it has may be only advice."""
 
     @property
     def devices(self) -> int:

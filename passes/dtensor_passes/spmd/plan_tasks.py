@@ -40,6 +40,7 @@ from .plan import (
     WholeStep,
 )
 from .rules.blockwise import RingRule
+from .rules.ragged import SlottedRule
 
 
 def simulate(plan: Plan, clock: TimeModel, keeps_order: bool = False) -> Simulation:
@@ -137,7 +138,24 @@ class _PlanReader:
             whole = Buffer(reads[0].shard, reads[0].tag)
             self._tasks.append(ComputeTask("stablehlo.concatenate", [reads[0], *halos], [whole], step))
             reads[0] = whole
+        if isinstance(choice.rule, SlottedRule) and choice.axes[choice.rule.groups]:
+            self._with_hops(step, choice.rule, reads, writes)
+            return
         self._op(step, reads, writes, step.cost.flops if choice.rule.heavy else None)
+
+    def _with_hops(self, step: ComputeStep, rule: SlottedRule, reads: list[Buffer], writes: list[Buffer]) -> None:
+        """The loop of hops takes no time, since it is rare, but it needs room."""
+        self._op(step, reads, own := _fresh(writes), step.cost.flops)
+        first = [*own, *reads[1:2]] if rule.spreads else own
+        around, self._tasks, state = self._tasks, [], _fresh(first)
+        self._op(step, [reads[0], *(state[1:] or reads[1:2]), *reads[2:]], term := _fresh(writes), step.cost.flops)
+        self._tasks.append(ComputeTask("stablehlo.add", [state[0], *term], last := _fresh(writes), step))
+        last += state[1:]
+        last[-1] = self._transfer(
+            Transfer("collective_permute", rule.pinned[rule.groups], last[-1].size), last[-1], step
+        )
+        body, self._tasks = Routine(state, self._tasks, last), around
+        self._tasks.append(LoopTask(first, [*writes, *_fresh(first[1:])], step, body, 0))
 
     def _kernel_ring(self, step: ComputeStep, rule: RingRule, reads: list[Buffer], writes: list[Buffer]) -> None:
         """All blocks but one are computed in a loop, each beside the permutes."""

@@ -80,6 +80,8 @@ def _encoded(name: str, data: Any) -> ir.Attribute:
         return ir.Attribute.parse(f"#stablehlo.channel_handle<handle = {data['handle']}, type = {data['type']}>")
     if name == "dot_dimension_numbers":
         return stablehlo.DotDimensionNumbers.get(**{key: list(dims) for key, dims in data.items()})
+    if name == "dimension_numbers":
+        return stablehlo.GatherDimensionNumbers.get(**data)
     if name == "source_target_pairs":
         return pairs_attr(data)
     if isinstance(data, bool):

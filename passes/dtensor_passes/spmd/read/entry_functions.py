@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.errors import Error
+from dtensor_dialect.sdy_sharding import SdyMesh
 
 from ..axis_names import AxisNames
 from ..graph import Graph, Node, Region, prune
@@ -34,8 +35,18 @@ def entry_functions(prepared: Prepared) -> list[ir.Operation]:
     return found
 
 
-def make_graph(prepared: Prepared, rules: RuleBook, function: ir.Operation, body: Region, plain: bool = False) -> Graph:
-    """Propagates the annotations of a body that was just read, simplifies it, and adds what analyses find."""
+def make_graph(
+    prepared: Prepared,
+    rules: RuleBook,
+    function: ir.Operation,
+    body: Region,
+    plain: bool = False,
+    open_on: SdyMesh | None = None,
+) -> Graph:
+    """Propagates the annotations of a body that was just read, simplifies it, and adds what analyses find.
+
+    `open_on` is the mesh on which auto-sharding is to plan it.
+    """
     names = AxisNames(prepared.annotations.named, prepared.annotations.meshes)
     caller = Node("function", prepared.originals.add(function), [])
     if not plain:
@@ -56,7 +67,10 @@ def make_graph(prepared: Prepared, rules: RuleBook, function: ir.Operation, body
     find_uniform_dims(list(body.walk()))
     marks = zip(body.arguments, function.attributes.get("arg_attrs") or ())
     donated = frozenset(value for value, attributes in marks if any(name in attributes for name in _DONATED))
-    graph = Graph(function.attributes["sym_name"].value, caller, body, names, prepared.by_shardy, donated)
+    if open_on:
+        names = AxisNames([open_on, *names.named], names.meshes)
+    name = function.attributes["sym_name"].value
+    graph = Graph(name, caller, body, names, prepared.by_shardy, donated, is_open=open_on is not None)
     if not plain:
         rearrange(graph, rules)
     return graph

@@ -11,7 +11,7 @@ from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.errors import describe_location
 
 from ...analysis.attributes import plain
-from .scalar_regions import literal, order_decides, outline, overwrites, read_selector
+from .scalar_regions import ascends, literal, order_decides, outline, overwrites, read_selector
 
 
 def _splat(op: ir.Operation) -> int | float | None:
@@ -33,15 +33,16 @@ _DERIVED: dict[str, Callable[[ir.Operation], Any]] = {
     "is_splat": lambda op: _splat(op) is not None,
     "location": lambda op: describe_location(op.location),
     "selector": read_selector,
+    "ascends": ascends,
     "overwrites": overwrites,
     "order_decides": order_decides,
     "regions": outline,
     "has_tuples": lambda op: any(isinstance(x.type, ir.TupleType) for x in (*op.operands, *op.results)),
 }
 """What else rules ask of an op, each under its name after a `$`: the one real number that fills a constant, all its
-elements, its text, where the op is, whether a `select_and_scatter` picks the "Max" or the "Min", whether a scatter
-overwrites, whether the order of a reduce's terms decides its result, an outline of its scalar regions, and whether a
-call has tuples."""
+elements, its text, where the op is, whether a `select_and_scatter` picks the "Max" or the "Min", whether a sort
+ascends, whether a scatter overwrites, whether the order of a reduce's terms decides its result, an outline of its
+scalar regions, and whether a call has tuples."""
 
 
 class OpAttributes(Mapping[str, Any]):

@@ -8,7 +8,6 @@ plan is ignored and the annotations count.
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import json
 import zlib
@@ -21,7 +20,6 @@ from dtensor_dialect.limits import MAX_FUNCTION_COPIES
 from dtensor_dialect.sdy_sharding import SdyMesh
 from dtensor_dialect.walk import all_ops, ops_named
 
-from ..axis_names import AxisNames
 from ..graph import Graph
 from ..rules import RuleBook
 from .annotations import HLO, PLAN, SDY, WRITTEN
@@ -48,11 +46,10 @@ def read_open(module: ir.Operation, mesh: SdyMesh, rules: RuleBook, plain: bool 
                 value.open = found.open_dims
     values = [*body.arguments, *(value for node in body.walk() for value in node.results)]
     written = {value: value.sharding for value in values if value.bound and value.open}
-    graph = make_graph(prepared, rules, function, body, plain)
+    graph = make_graph(prepared, rules, function, body, plain, mesh)
     for value, sharding in written.items():  # Open dimensions are left to the plan, and not to propagation.
         value.sharding = sharding
-    names = AxisNames([mesh, *graph.names.named], graph.names.meshes)
-    return dataclasses.replace(graph, names=names), prepared.originals
+    return graph, prepared.originals
 
 
 def _separate_calls(entry: ir.Operation, symbols: ir.SymbolTable) -> None:

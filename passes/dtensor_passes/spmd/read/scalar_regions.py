@@ -52,6 +52,17 @@ def overwrites(scatter: ir.Operation) -> bool:
     return list(block.operations[len(block.operations) - 1].operands) == list(block.arguments)[1:]
 
 
+def ascends(sort: ir.Operation) -> bool:
+    """Whether it only compares its first operand, which is of integers, and puts the least first."""
+    block = sort.regions[0].blocks[0]
+    compare, returned = block.operations[0].operation, block.operations[len(block.operations) - 1].operation
+    if len(block.operations) != 2 or compare.name != "stablehlo.compare" or list(returned.operands) != [compare.result]:
+        return False
+    is_less = stablehlo.ComparisonDirectionAttr(compare.attributes["comparison_direction"]).value == "LT"
+    is_integer = dtype_of(block.arguments[0].type.element_type).is_integer
+    return is_less and is_integer and list(compare.operands) == list(block.arguments)[:2]
+
+
 def order_decides(reduce: ir.Operation) -> bool:
     """Whether its combiner adds or multiplies floats that round too coarsely for another order to give the same."""
     ops = (view.operation for view in reduce.regions[0].blocks[0])

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 
+from dtensor_dialect import axes as ax
+from dtensor_dialect.axes import Axes
 from dtensor_dialect.sharding import Shape
 
 from ..build import GraphBuilder
@@ -20,7 +22,7 @@ class Editor(GraphBuilder):
 
     def __init__(self, graph: Graph, book: RuleBook) -> None:
         super().__init__(graph.names, book)
-        self.body, self.function = graph.body, graph.function
+        self.body, self.function, self.is_open = graph.body, graph.function, graph.is_open
         self.walked = list(self.body.walk())
         """All nodes, as they were after the last `apply`."""
         self.edits: dict[Node, Callable[[], object]] = {}
@@ -63,6 +65,20 @@ class Editor(GraphBuilder):
         note_if_rebuilt(result.node)
         return result
 
+    def take(self, x: Value, indices: Value) -> Value:
+        """Along the last dimension of the indices. Those before it are batch dimensions, which `x` starts with."""
+        dim, rank = len(indices.shape) - 1, len(x.shape)
+        numbers = {
+            "offset_dims": tuple(range(dim + 1, rank)),
+            "collapsed_slice_dims": (dim,),
+            "operand_batching_dims": tuple(range(dim)),
+            "start_indices_batching_dims": tuple(range(dim)),
+            "start_index_map": (dim,),
+            "index_vector_dim": dim + 1,
+        }
+        tensor, sizes = x.tensor.with_shape(indices.shape + x.shape[dim + 1 :]), (1,) * (dim + 1) + x.shape[dim + 1 :]
+        return self.op("gather", tensor, x, indices, dimension_numbers=numbers, slice_sizes=sizes)
+
     def brought_inside(self, value: Value, values: dict[Value, Value], enter: Callable[[Value], Value]) -> None:
         """Adds an input of a manual region to `values`. One that comes from constants alone is built there again."""
         if value in values:
@@ -83,3 +99,11 @@ class Editor(GraphBuilder):
                 else:
                     self.keep(node)
             region.nodes, region.results = self.nodes, list(map(self.get, region.results))
+
+
+def advised(value: Value, dim: int, axes: Axes) -> Value:
+    """Edits the value, so that these axes split this dimension."""
+    rest = value.sharding._replace(dims=tuple(tuple(a for a in own if a not in axes) for own in value.sharding.dims))
+    if ax.independent(rest.with_dim(dim, axes).axes):
+        value.sharding = rest.with_dim(dim, axes)
+    return value

@@ -12,6 +12,7 @@ from .frames import compute_in_place
 from .host_reads import exchange_on_the_device
 from .maps import spread_trips
 from .parts import cut_into_parts
+from .routing import route_by_blocks
 from .tile_order import flatten_by_tiles
 from .transposes import transpose_small_sides
 
@@ -27,6 +28,7 @@ def rearrange(graph: Graph, book: RuleBook) -> None:
             spread_chains,
             cut_into_parts,
             flatten_by_tiles,
+            route_by_blocks,
             compute_in_place,
             transpose_small_sides,
         ):

@@ -37,10 +37,8 @@ def places_of(node: Node, tensor: int, dim: int) -> Places | None:
     tensors = rule.operands + rule.results
     if len(factors := tensors[tensor][dim]) != 1 or factors[0] in rule.whole or not _is_alike(node, factors[0]):
         return None
-    found = [(t, d) for t, dims in enumerate(tensors) for d, own in enumerate(dims) if factors[0] in own]
-    if any(tensors[t][d] != factors or (t, d) in rule.elastic for t, d in found):
-        return None
-    return dict(found)
+    found = rule.places(factors[0])
+    return None if any(tensors[t][d] != factors or (t, d) in rule.elastic for t, d in found.items()) else found
 
 
 def _is_alike(node: Node, factor: int) -> bool:

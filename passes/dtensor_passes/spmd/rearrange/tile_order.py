@@ -16,7 +16,7 @@ from dtensor_dialect.sharding import Shape
 
 from ..graph import Node, Value
 from ..rules.reshape import groups_of
-from .editor import Editor
+from .editor import Editor, advised
 from .threads import follow
 
 
@@ -41,7 +41,8 @@ def flatten_by_tiles(b: Editor) -> None:
                 for end, value in ends:
                     b.edits[end] = functools.partial(_reshape_by_tiles, b, end, value, thread.dims[value], sizes, axes)
                 for value, d in thread.dims.items():
-                    _advise(value, d, sum(axes, ()))
+                    if not value.bound:
+                        advised(value, d, sum(axes, ()))
 
 
 def _has_scattered_tiles(sizes: Shape, axes: tuple[Axes, ...]) -> bool:
@@ -58,12 +59,6 @@ def _merged(node: Node, flat: Value, dims: dict[Value, int]) -> Shape | None:
     other = node.results[0] if flat is node.operands[0] else node.operands[0]
     groups = dict(groups_of(flat.shape, other.shape))
     return tuple(other.shape[d] for d in groups.get((dims[flat],), ()))
-
-
-def _advise(value: Value, dim: int, axes: Axes) -> None:
-    rest = value.sharding._replace(dims=tuple(tuple(a for a in own if a not in axes) for own in value.sharding.dims))
-    if not value.bound and ax.independent(rest.with_dim(dim, axes).axes):
-        value.sharding = rest.with_dim(dim, axes)
 
 
 def _reshape_by_tiles(b: Editor, node: Node, flat: Value, dim: int, sizes: Shape, axes: tuple[Axes, ...]) -> None:

@@ -28,7 +28,7 @@ from .reduce import collective_reduction
 from .rule import Choice, Halo, Rule, can_mask, linear_in
 
 
-def _counts_along(value: Value, fixed: dict[int, int]) -> int | None:
+def counts_along(value: Value, fixed: dict[int, int]) -> int | None:
     """The dimension along which the value is an iota, once the `fixed` dimensions are at the given index."""
     while node := value.node:
         name, source = node.name.removeprefix("stablehlo."), node.operands[0] if node.operands else value
@@ -45,11 +45,11 @@ def _counts_along(value: Value, fixed: dict[int, int]) -> int | None:
             if name == "reshape" and [source.shape[d] for d in old] != [value.shape[d] for d in new]:
                 return None
             where = dict(zip(old, new) if name == "reshape" else enumerate(node.attributes["broadcast_dimensions"]))
-            found = _counts_along(source, {d: fixed[where[d]] for d in old if where[d] in fixed})
+            found = counts_along(source, {d: fixed[where[d]] for d in old if where[d] in fixed})
             return where[found] if found in old else None
         elif name == COPY or _keeps_counts(node):
             value = source
-        elif name == "select" and _asks_if_negative(source, node.operands[2]):  # JAX then adds the size to an index.
+        elif name == "select" and asks_if_negative(source, node.operands[2]):  # JAX then adds the size to an index.
             value = node.operands[2]
         else:
             return None
@@ -84,7 +84,7 @@ def _keeps_counts(node: Node) -> bool:
     return node.name == "stablehlo.convert" and _can_count(node.results[0], max(node.results[0].shape, default=0))
 
 
-def _asks_if_negative(condition: Value, value: Value) -> bool:
+def asks_if_negative(condition: Value, value: Value) -> bool:
     node = _unconstrained(condition).node
     if node is None or node.name != "stablehlo.compare" or node.attributes["comparison_direction"] != "LT":
         return False
@@ -197,7 +197,7 @@ def _parallels(node: Node, numbers: Numbers, indices: Value, windows: Value) -> 
     indexed: dict[int, list[int]] = defaultdict(list)
     for component, d in enumerate(numbers.mapped):
         fixed = {numbers.vector_dim: component} if numbers.vector_dim < len(indices.shape) else {}
-        along = _counts_along(indices, fixed)
+        along = counts_along(indices, fixed)
         if along is None or along in numbers.index_batching:
             continue
         if window[d] == 1 < shape[d] == indices.shape[along]:

@@ -53,18 +53,18 @@ class _UnknownError(Exception):
     pass
 
 
-def known_bounds(value: Value) -> _Bounds | None:
-    """The least and the most that each element of a tensor of integers can be."""
+def known_bounds(value: Value, most: int = _MAX_ELEMENTS) -> _Bounds | None:
+    """The least and the most that each element of a tensor of integers can be. No tensor of over `most` is computed."""
     try:
         with np.errstate(all="ignore"):
-            return _bounds(value, {}, _MAX_DEPTH) if value.tensor.dtype.is_integer else None
+            return _bounds(value, {}, _MAX_DEPTH, most) if value.tensor.dtype.is_integer else None
     except _UnknownError:
         return None
 
 
-def known_integers(value: Value) -> np.ndarray | None:
+def known_integers(value: Value, most: int = _MAX_ELEMENTS) -> np.ndarray | None:
     """The elements of a tensor of integers, if every back end would compute the same."""
-    bounds = known_bounds(value)
+    bounds = known_bounds(value, most)
     return bounds.low if bounds and np.array_equal(*bounds) else None
 
 
@@ -83,15 +83,15 @@ def _numpy_type(value: Value) -> np.dtype:
     return np.dtype(_FLOATS.get(dtype.name, bool))
 
 
-def _bounds(value: Value, found: dict[Value, _Bounds], depth: int) -> _Bounds:
+def _bounds(value: Value, found: dict[Value, _Bounds], depth: int, most: int) -> _Bounds:
     if value not in found:
         node = value.node
-        if node is None or not depth or not 0 < math.prod(value.shape) <= _MAX_ELEMENTS:
+        if node is None or not depth or not 0 < math.prod(value.shape) <= most:
             raise _UnknownError
         if node.name == BARRIER:  # `jax.checkpoint` passes the constants that its function uses through one.
-            found[value] = _bounds(node.operands[node.results.index(value)], found, depth - 1)
+            found[value] = _bounds(node.operands[node.results.index(value)], found, depth - 1, most)
         elif node.rules and node.rules[0].cheap:
-            found[value] = _evaluate(node, [_bounds(operand, found, depth - 1) for operand in node.operands])
+            found[value] = _evaluate(node, [_bounds(operand, found, depth - 1, most) for operand in node.operands])
         else:
             raise _UnknownError
     return found[value]

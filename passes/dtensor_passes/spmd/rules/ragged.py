@@ -13,10 +13,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from dtensor_dialect import axes as ax
+from dtensor_dialect.axes import Axes
 from dtensor_dialect.sharding import Shape
 
 from ...planners.cost import Transfer
-from ...planners.factors import Dims, FactorTable, has_factor
+from ...planners.factors import Assignment, Dims, FactorTable, has_factor
 from ..graph import Node
 from .book import rules_for
 from .rule import Choice, Rule, can_contract, is_even, shard_bytes
@@ -62,6 +63,76 @@ class HoppingRule(RaggedDotRule):
         if ax.count(axes) != self.sizes[self.groups] or not is_even(node, choice) or node.manual:
             return None
         return [Transfer("collective_permute", axes, shard_bytes(node, choice)[self.matrices])] * 2
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SlottedRule(RaggedDotRule):
+    """The rows lie in blocks of slots, as `rearrange/slots.py` leaves them. The sizes have a row for each block, and a
+    fourth operand counts the hops. The `groups` factor is the devices that hold the matrices.
+
+    No hop is counted, and no work for an empty slot. That is right while the spare slots suffice.
+    """
+
+    groups: int
+    spreads: bool
+    """Whether the matrices are the right operand. Otherwise they are the result."""
+    filled: int
+    """How many of a block's slots have a row, on average."""
+
+    def legal(self, assignment: Sequence[Axes]) -> Assignment:
+        fixed = self.pinned[self.groups]
+        return super().legal([axes if ax.independent(fixed + axes) else () for axes in assignment])
+
+    def flops(self, node: Node, choice: Choice) -> int:
+        return Rule.flops(self, node, choice) // self.sizes[self.ragged] * self.filled
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class DealRule(Rule):
+    """From the experts of a block's rows: each slot's row, each row's slot, each slot's label, and the most hops.
+
+    A label counts the experts from those of the slot's device backward. An empty slot's is `experts`, and its
+    row is past the last.
+    """
+
+    devices: int
+    experts: int
+
+
+class ArgsortRule(Rule):
+    pass
+
+
+def grouped_rule(node: Node) -> RaggedDotRule | None:
+    """The first rule of a ragged dot that has one list of sizes and a matrix for each, and can be split in any way."""
+    rule = node.rules[0] if node.rules else None
+    if type(rule) is not RaggedDotRule or rule.groups is None or rule.whole or node.owner is not None:
+        return None
+    return rule if len(node.operands[_SIZES].shape) == 1 else None
+
+
+def slotted_rule(rule: RaggedDotRule, axes: Axes, blocks: int, slots: int) -> Rule:
+    """For the rule's op on so many slots in all, with its matrices split along `axes`."""
+    assert rule.groups is not None
+    groups, others, devices = rule.groups, len(rule.sizes), ax.count(axes)
+    lhs, rhs, result = (
+        tuple((groups, others, *dim) if dim == (rule.ragged,) else dim for dim in dims)
+        for dims in (*rule.operands[:2], *rule.results)
+    )
+    sizes = dict(enumerate(rule.sizes)) | {groups: devices, rule.ragged: slots // blocks, others: blocks // devices}
+    return rule.as_kind(
+        SlottedRule,
+        sizes=tuple(sizes.values()),
+        operands=(lhs, rhs, ((groups, others), ()), ()),
+        results=(result,),
+        reduced=frozenset(others if f == rule.ragged else f for f in rule.reduced - {groups}),
+        whole=frozenset([rule.ragged]),
+        pinned={groups: axes},
+        ragged=rule.ragged,
+        groups=groups,
+        spreads=has_factor(rule.operands[_RHS], groups),
+        filled=rule.sizes[rule.ragged] // blocks,
+    )
 
 
 def ragged_dot_rule(numbers: Mapping[str, Any], shapes: Sequence[Shape]) -> RaggedDotRule:

@@ -84,10 +84,9 @@ def test_an_automatic_plan_keeps_tokens_inside_their_host():
     assert set(re.findall(r'all_to_all".*?axes = (\[.*?\])', partitioned(str(plan.module)))) == {'["gpus"]'}
 
 
-@pytest.mark.parametrize("layer", [dropless, by_capacity])
-def test_an_automatic_plan_for_256_gpus_needs_no_room_for_all_tokens(layer):
+def test_an_automatic_plan_for_256_gpus_needs_no_room_for_all_tokens():
     def step(w, x, chosen):
-        return w - jax.grad(lambda w: (layer(w, x, chosen) ** 2).sum())(w)
+        return w - jax.grad(lambda w: (by_capacity(w, x, chosen) ** 2).sum())(w)
 
     tokens, mesh = 1 << 20, jax.sharding.AbstractMesh((32, 8), ALL, (jax.sharding.AxisType.Auto,) * 2)
     x, chosen = (

@@ -23,7 +23,7 @@ from ....planners.steps import Shuffle, Step
 from ...graph import COPY, Node, Value
 from ...plan import ComputeStep, Copy, CutStep, Ring, RingStep
 from ...rules.blockwise import BlockRule
-from ...rules.ragged import HoppingRule
+from ...rules.ragged import HoppingRule, SlottedRule
 from ...rules.rule import Choice, Rule, matmul_flops
 from ..choices import is_idempotent, is_rebuilt, make_choice
 from ..prices import matmul_for
@@ -128,7 +128,7 @@ class RingFinder:
             return False
         if size % blocks and candidate.factor in choice.rule.even:
             return False
-        is_plain = len(node.results) == 1 and not isinstance(choice.rule, BlockRule | HoppingRule)
+        is_plain = len(node.results) == 1 and not isinstance(choice.rule, BlockRule | HoppingRule | SlottedRule)
         return is_plain and _can_loop(choice.rule, choice, candidate.factor)
 
 

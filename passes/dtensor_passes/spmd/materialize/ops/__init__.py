@@ -20,6 +20,7 @@ from .random import emit_philox, emit_rng, emit_shard_stream, emit_three_fry
 from .reduce import emit_reduce, emit_two_stages
 from .reshape import emit_shifting
 from .shift import emit_roll, emit_shifted_slice, emit_shifted_update
+from .slots import emit_argsort, emit_deal, emit_slotted
 from .sort import emit_cut_sort, emit_top_k
 from .splice import emit_reverse, emit_splice
 from .window import emit_reduce_window, emit_running, emit_select_and_scatter
@@ -40,6 +41,9 @@ _EMITTERS: dict[type, Emitter] = {
     rules.fft.SplitFftRule: emit_split_fft,
     rules.indexing.GatherRule: emit_gather,
     rules.indexing.ScatterRule: emit_scatter,
+    rules.ragged.ArgsortRule: emit_argsort,
+    rules.ragged.DealRule: emit_deal,
+    rules.ragged.SlottedRule: emit_slotted,
     rules.ragged.HoppingRule: emit_hopping,
     rules.ragged.RaggedDotRule: emit_ragged_dot,
     rules.random.PhiloxRule: emit_philox,

@@ -30,7 +30,7 @@ def emit_ragged_dot(site: Site, rule: RaggedDotRule) -> Sequence[ir.Value]:
     spare = count * ax.count(group_axes) - shape[last]
     lengths = b.pad(clamped(b, sizes, 0, rule.sizes[rule.ragged]), along(last, 1, zeros), along(last, spare, zeros))
     borders = b.block(
-        _running_sum(b, lengths), along(last, b.coordinate(group_axes, count), zeros), along(last, count + 1, shape)
+        running_sum(b, lengths), along(last, b.coordinate(group_axes, count), zeros), along(last, count + 1, shape)
     )
     start = b.broadcast(b.index(b.coordinate(ragged_axes, tile)), shape_of(borders), [])
     borders = clamped(b, b.like("subtract", borders, start), 0, tile)
@@ -39,13 +39,22 @@ def emit_ragged_dot(site: Site, rule: RaggedDotRule) -> Sequence[ir.Value]:
     if not group_axes:
         return site.clone([lhs, rhs, own_sizes])
 
-    # The op takes its first group to start at 0, so this device's groups are rolled there, and the result back.
     first, end = (b.reshape(b.block(borders, [i], [1]), []) for i in (0, count))
-    lhs, rhs = (_rolled(b, x, dim_of(dims, rule.ragged), first) for x, dims in zip((lhs, rhs), rule.operands))
-    (result,) = site.clone([lhs, rhs, own_sizes])
-    if (dim := dim_of(rule.results[0], rule.ragged)) is None:
-        return [result]
-    return [b.masked(_rolled(b, result, dim, b.like("subtract", b.index(tile), first)), {dim: (first, end)}, 0)]
+    result, dim = (
+        product_from(site, rule, first, [lhs, rhs, own_sizes], site.shape),
+        dim_of(rule.results[0], rule.ragged),
+    )
+    return [result if dim is None else b.masked(result, {dim: (first, end)}, 0)]
+
+
+def product_from(
+    site: Site, rule: RaggedDotRule, first: ir.Value, operands: list[ir.Value], shape: Sequence[int]
+) -> ir.Value:
+    """The op takes its first group to start at row 0, so groups that start at `first` are rolled there, and back."""
+    b, dims, (lhs, rhs, sizes) = site.b, rule.places(rule.ragged), operands
+    (result,) = site.clone([_rolled(b, lhs, dims[0], first), _rolled(b, rhs, dims.get(1), first), sizes], shape)
+    back = b.like("subtract", b.index(shape_of(lhs)[rule.ragged]), first)
+    return _rolled(b, result, dims.get(len(rule.operands)), back)
 
 
 def emit_hopping(site: Site, rule: HoppingRule) -> Sequence[ir.Value]:
@@ -59,7 +68,7 @@ def emit_hopping(site: Site, rule: HoppingRule) -> Sequence[ir.Value]:
         next(d for d, own in enumerate(dims) if rule.groups in own) for dims in (rule.operands[1], *rule.results)
     )
     # Where each group starts, with empty ones for the neighbours that the first and the last device lack.
-    borders = clamped(b, _running_sum(b, b.pad(clamped(b, sizes, 0, rows), [1 + groups], [groups])), 0, rows)
+    borders = clamped(b, running_sum(b, b.pad(clamped(b, sizes, 0, rows), [1 + groups], [groups])), 0, rows)
     hops = _hops(b, b.slice(borders, [groups], [count + 1], [each]), rows // count)
     start = b.coordinate(site.choice.operands[0].dims[rule.ragged], tile)
     borders = clamped(b, b.arithmetic("subtract", borders, start), 0, tile)
@@ -123,11 +132,11 @@ def _rolled(b: HloOps, x: ir.Value, dim: int | None, offset: Index) -> ir.Value:
     return b.block(b.concatenate([x, x], dim), along(dim, offset, [0] * x.type.rank), shape_of(x))
 
 
-def _running_sum(b: HloOps, x: ir.Value) -> ir.Value:
-    """Of i32, along the last dimension."""
+def running_sum(b: HloOps, x: ir.Value, reduction: str = "Add") -> ir.Value:
+    """Of i32, along the last dimension. It may be another reduction than a sum."""
     *batch, length = shape_of(x)
     attrs = {
         "window_dimensions": array([1] * len(batch) + [length]),
         "padding": pairs_attr([(0, 0)] * len(batch) + [(length - 1, 0)]),
     }
-    return b.reducing("reduce_window", "Add", x, shape_of(x), **attrs)
+    return b.reducing("reduce_window", reduction, x, shape_of(x), **attrs)
