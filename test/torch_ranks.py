@@ -19,6 +19,7 @@ from dtensor_lower.torch._planning.schedules import StepPlanner
 from dtensor_lower.torch._running.executable import Executable, Variant
 from dtensor_lower.torch._running.transfers import Group, Mover
 from dtensor_lower.torch._structure import tensors_in
+from dtensor_passes.machine.topology import Topology
 from dtensor_passes.spmd.decide.greedy import choose_greedily
 from dtensor_passes.spmd.decide.menus import Menus
 from dtensor_passes.spmd.decide.prices import Prices
@@ -124,8 +125,8 @@ def run_alone(model, args=(), kwargs=None):
     return Outcome(tensors | dict(model.named_buffers()), 0, count.flops, Counter())
 
 
-def planned(model, args=(), kwargs=None, *, planner, placements=None, input_specs=(), device=CPU):
-    """`input_specs` are those of the first inputs, as if they were DTensors."""
+def planned(model, args=(), kwargs=None, *, planner, placements=None, input_specs=(), device=CPU, rewrite=None):
+    """`input_specs` are those of the first inputs, as if they were DTensors. `rewrite` changes the program."""
     pinned, names = pinned_specs(model, placements or {}, planner.mesh), {x: n for n, x in model.named_parameters()}
     given = dict(zip(tensors_in((args, kwargs)).values(), input_specs))
 
@@ -133,7 +134,9 @@ def planned(model, args=(), kwargs=None, *, planner, placements=None, input_spec
         return pinned.get(names[x]) if x in names else given.get(x, whole_spec(x.ndim))
 
     example = record_example(model, (args, kwargs or {}), planner, device, spec_of)
-    return example, planner.plan(example.program, example.boundary)
+    example = example._replace(program=rewrite(example.program)) if rewrite else example
+    step = planner.plan(example.program, example.boundary)
+    return example._replace(program=step.in_parts(example.program)), step
 
 
 def plan_at_random(chance, planner, graph):
@@ -146,9 +149,10 @@ def plan_at_random(chance, planner, graph):
     return planner.follow(problem, chosen, Arrangement(0))
 
 
-def run_sharded(model, args=(), kwargs=None, *, mesh, budget=None, chance=None, **options):
+def run_sharded(model, args=(), kwargs=None, *, mesh, budget=None, chance=None, topology=None, **options):
     """With a generator of random numbers as `chance`, the plan is a random one."""
-    planner, count = StepPlanner(tuple(mesh.items()), budget, whole_outputs=False), math.prod(mesh.values())
+    planner = StepPlanner(tuple(mesh.items()), budget, topology=Topology.load(topology), whole_outputs=False)
+    count = math.prod(mesh.values())
     with mock.patch.object(
         Planner, "plan", (lambda *given: plan_at_random(chance, *given)) if chance else Planner.plan
     ):

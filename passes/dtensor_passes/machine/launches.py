@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from ..planners.dtypes import Dtype
 from .matmuls import MATMULS, is_vector_product, rounds_to_half
-from .tasks import Buffer, ComputeTask, LoopTask, Routine, Shard, Task, routines_of
+from .tasks import UPDATES, Buffer, ComputeTask, LoopTask, Routine, Shard, Task, routines_of
 
 
 def _named(names: str, dialect: str = "stablehlo") -> frozenset[str]:
@@ -194,8 +194,9 @@ class _Fuser:
                 return None
             self._sources[result] = _Source(_STORED, {result: result.size})
             return self._kernel(task, source.reads, result.size, source.reads.keys() - source.moved)
-        if name in _UPDATES:
+        if name in _UPDATES or (name.startswith("aten.") and UPDATES in task.attributes and found[1:]):
             updated = task.reads[-1 if name == "stablehlo.scatter" else 1].size
+            updated = updated if name in _UPDATES else int(updated * task.attributes[UPDATES])
             return self._kernel(task, dict.fromkeys(found[0].reads, 0.0) | _merged(found[1:]), updated, found[0].reads)
         return self._kernel(task, _merged(found), sum([buffer.size for buffer in task.writes]), ())
 

@@ -18,6 +18,11 @@ from ..planners.dtypes import Dtype
 from ..planners.timetable import JOB, PIPELINE, Timetable
 from .links import Span
 
+UPDATES = "$updates"
+"""Marks a kernel that starts a total with its one operand, or joins its second to the total in place.
+
+It has the bytes of the total that are touched for each one of that operand."""
+
 
 class Shard(NamedTuple):
     """The type of a value on one device."""

@@ -54,6 +54,7 @@ def recomputed_in(step: Timeline, origins: Origins) -> list[Recomputed]:
 
 
 def batch_parts_in(step: Timeline) -> list[int]:
-    """For each stretch that runs as a loop over parts of the batch, how many there are."""
-    loops = (node_of(event.tag) for event, _ in walk(step) if event.runs)
-    return [loop.edits[PARTS] for loop in loops if loop and PARTS in loop.edits]
+    """For each stretch that runs in parts of the batch, how many there are. At most one is not a loop."""
+    nodes = (node_of(event.tag) for event, _ in walk(step) if event.runs or event.activity == "compute")
+    marked = {node if node.regions else None: node.edits[PARTS] for node in nodes if node and PARTS in node.edits}
+    return list(marked.values())

@@ -130,9 +130,11 @@ class OwnForward(ShardedForward):
 
     def _executable(self, recorded: Recorded, averaged: Mapping[int, str], gathered: Collection[int]) -> Executable:
         ready, itinerary = recorded.ready, (self.plan and self.plan._step.itinerary) or Itinerary()
+        program, updates = ready.program, ready.boundary.updates
         if self.outer_draws is not None:  # A function of the backward pass has no place in the plan.
             itinerary = Itinerary()
-        program, updates = ready.program, ready.boundary.updates
+        elif self.plan:
+            program = self.plan._step.in_parts(program)
         if itinerary.again:
             program = program.recomputing(
                 [op for op, name in zip(program.ops, program.names) if name in itinerary.again]

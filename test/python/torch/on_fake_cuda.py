@@ -24,8 +24,11 @@ from dtensor_lower.torch._planning.examples import _Alone
 from dtensor_lower.torch._planning.schedules import StepPlanner
 from dtensor_lower.torch._recording.calls import by_name
 from dtensor_lower.torch._rules.factors import KernelRing, KernelRule
+from dtensor_lower.torch._running import host
 from dtensor_lower.torch._running.executable import Executable, Variant
 from dtensor_lower.torch._running.transfers import Mover
+from dtensor_passes.machine.topology import Topology
+from torch_job.budgets import WITH_A_HOST, Deep
 from torch_ranks import Function, group_of, planned
 
 aten, GPU = torch.ops.aten, torch.device("cuda", 0)
@@ -67,10 +70,10 @@ def values_that_a_model_reads_are_real(monkeypatch):
     monkeypatch.setattr(_Alone, "computed", computed)
 
 
-def calls_of(model, *inputs, **options):
+def calls_of(model, *inputs, budget=None, topology=None, **options):
     """Of the second of four ranks, which share the rows of the inputs."""
     specs = [(("x",), *[()] * (x.ndim - 1)) for x in inputs]
-    planner = StepPlanner((("x", 4),), whole_outputs=False)
+    planner = StepPlanner((("x", 4),), budget, topology=Topology.load(topology), whole_outputs=False)
     example, step = planned(model, inputs, planner=planner, device=GPU, input_specs=specs, **options)
     mover, forms = Mover(1, GPU, group_of), [output.form for output in example.captured.outputs]
     executable, cotangents = Executable(example.program, step.schedule, forms, mover), step.schedule.cotangents
@@ -151,6 +154,22 @@ def test_autocast_multiplies_in_bf16_and_sums_gradients_in_f32():
     assert (
         calls["mm"]["self"].dtype == torch.bfloat16 and calls["reduce_scatter_tensor"]["input"].dtype == torch.float32
     )
+
+
+def test_a_loss_in_parts():
+    model = Function(lambda x, y, head: F.cross_entropy(head(x), y), nn.Linear(4, 256))
+    calls = calls_of(model, torch.ones(1024, 4), torch.ones(1024).long(), budget=300_000)
+    assert calls["_log_softmax_backward_data"]["output"].numel() <= 256 * 256 // 8 and calls["add_"]["self"].is_cuda
+
+
+def test_kept_values_come_back_from_pinned_memory(monkeypatch):
+    monkeypatch.setattr(host, "_side_stream", lambda device: torch.cpu.Stream())
+    monkeypatch.setattr(torch, "get_device_module", lambda device: torch.cpu)
+    places, empty_like = [], torch.empty_like
+    monkeypatch.setattr(torch, "empty_like", lambda x, **place: places.append(place) or empty_like(x, **place))
+    copy = calls_of(Deep(), torch.ones(2048, 64), budget=1_500_000, topology=WITH_A_HOST)["copy_"]
+    assert copy["self"].is_cuda and copy["src"].is_cpu and copy["non_blocking"]
+    assert {"device": "cpu", "pin_memory": True} in places
 
 
 @pytest.mark.skipif(not os.environ.get("DTENSOR_TEST_LONG"), reason="set DTENSOR_TEST_LONG=1")

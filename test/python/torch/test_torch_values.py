@@ -13,8 +13,12 @@ from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 from dtensor_lower import Error  # noqa: E402
 from dtensor_lower.torch import auto_shard, register_rule  # noqa: E402
+from dtensor_lower.torch._planning.parts import in_parts  # noqa: E402
 from dtensor_lower.torch._planning.steps import made_by  # noqa: E402
+from dtensor_lower.torch._planning.stretches import RowGraph  # noqa: E402
 from dtensor_lower.torch._rules.factors import KernelRing, KernelRule  # noqa: E402
+from dtensor_lower.torch._rules.registry import rules_of  # noqa: E402
+from dtensor_passes.spmd.restructure.batch import Rows, cut_of  # noqa: E402
 from torch_ranks import Function, check, run_sharded  # noqa: E402
 
 LINE, GRID = {"x": 4}, {"x": 2, "y": 2}
@@ -118,6 +122,23 @@ MESHES = {"line": LINE, "uneven": {"x": 3}, "grid": GRID}
 @pytest.mark.parametrize("name", OPS)
 def test_ops_under_random_plans(name, mesh, seed):
     check(Function(OPS[name], torch.randn(8, 4, 8)), mesh=MESHES[mesh], chance=random.Random(f"{name}{mesh}{seed}"))
+
+
+@pytest.mark.parametrize("name", [name if name == "bags" else pytest.param(name, marks=long) for name in OPS])
+def test_each_op_in_parts_along_any_dimension_that_its_rule_allows(name):
+    def each_in_parts(old):
+        program = old
+        for index, node in reversed(RowGraph(old, range(len(old.ops))).nodes.items()):
+            sizes = [(t, *pair) for t, x in enumerate(node.operands + node.results) for pair in enumerate(x.shape)]
+            cuts = [(cut, size) for t, dim, size in sizes if size > 1 and (cut := cut_of(node, t, Rows(dim), size))]
+            if cuts and not rules_of(old.ops[index])[0].has_effects and old.ops[index].kernel.root is None:
+                cut, size = chance.choice(cuts)
+                program = in_parts(program, {index: cut}, size, 3).program
+        assert len(program.ops) > 2 * len(old.ops)
+        return program
+
+    chance = random.Random(name)
+    check(Function(OPS[name], torch.randn(8, 4, 8)), mesh={"x": 2}, chance=chance, rewrite=each_in_parts)
 
 
 def test_padding_is_never_an_index_or_a_divisor():

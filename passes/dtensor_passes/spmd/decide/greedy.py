@@ -10,6 +10,7 @@ from typing import NamedTuple
 from dtensor_dialect import axes as ax
 from dtensor_dialect.sharding import Sharding
 
+from ...machine.tasks import UPDATES
 from ..graph import Value
 from ..rules.elementwise import aligned
 from ..rules.rule import Choice
@@ -111,6 +112,9 @@ class _Chooser:
                 copies.append(needed)
 
     def _best(self, decision: Decision, held: list[list[Sharding]]) -> Choice:
+        if UPDATES in (node := decision.node).edits and node.rules[0].linear and held[-1] and held[-1][0].partial:
+            rule, term = node.rules[0], held[-1][0]  # The terms of a total stay pending, so that it is reduced once.
+            return make_choice(node, rule, rule.project(rule.operands[-1], term, operand=True), term.partial)
         floor = least_tiles(decision) if decision.node.rules[0].heavy else 1
         hopes = []
         for choice in _candidates(decision, held):

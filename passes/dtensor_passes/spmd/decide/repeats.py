@@ -18,6 +18,8 @@ from numpy.typing import NDArray
 from ..graph import Value
 from .problem import Decision, Kind, Problem, Use
 
+ALIKE = "$alike"
+"""Marks the copies of an op that a rewrite has written out. Those with equal marks share a decision in any program."""
 _SMALL, _RADIUS = 600, 3
 _as_result = operator.attrgetter("tensor", "sharding", "bound", "open", "uniform", "on_host")
 
@@ -43,6 +45,8 @@ class Repeats:
         keys = range(len(decisions)) if is_small else _keys(problem, _RADIUS + effort)
         numbers: dict[Hashable, int] = {}
         for decision, key in zip(decisions, keys):
+            if decision.kind is Kind.OP and ALIKE in decision.node.edits:
+                key = decision.node.edits[ALIKE], _description(decision)
             decision.group = group = numbers.setdefault(key, len(numbers))
             if group == len(self.firsts):
                 self.firsts.append(decision)

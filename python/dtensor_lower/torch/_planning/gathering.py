@@ -18,8 +18,8 @@ from torch.distributed.tensor import DTensor
 from dtensor_dialect import axes as ax
 from dtensor_dialect.sharding import Sharding
 from dtensor_lower.torch._placements import MeshAxes, sharding_of, spec_of_tensor
-from dtensor_lower.torch._planning.itinerary import Itinerary
-from dtensor_lower.torch._planning.steps import Compute, Held, Move, Moves, Schedule, Step
+from dtensor_lower.torch._planning.itinerary import Itinerary, Trip
+from dtensor_lower.torch._planning.steps import Compute, Held, Move, Moves, Offload, Schedule, Step, Wait
 from dtensor_lower.torch._recording.dispatch import Recorder
 from dtensor_lower.torch._recording.program import COTANGENT, Program, Record, program_of
 from dtensor_lower.torch._rules.registry import rules_of
@@ -48,7 +48,8 @@ def gathering_schedule(
         whole, outputs[at] = outputs[at], writer.new(outputs[at].value, shardings[argument])
         writer.steps.append(Moves((Move(whole, outputs[at]),)))
 
-    owners, writer.is_backward = defaultdict(list), True
+    owners = defaultdict(list)
+    writer.turn()
     for argument, value in program.gradients.items():
         owners[value].append(argument)
     for index, op in enumerate(program.ops):
@@ -101,6 +102,7 @@ class _Writer:
         self._by_name = {name: argument for argument, name in names.items() if argument in self._split}
         self._sizes = Counter(plan.reductions.get(names[at]) for at in program.gradients if at in names)
         self._buckets = defaultdict[int | None, list[Move]](list)
+        self._products, self._on_host = 0, dict[int, tuple[Held, Trip]]()
 
     def new(self, value: int, sharding: Sharding | None = None) -> Held:
         whole = Sharding.replicated(self._devices, self._program.forms[value].rank)
@@ -114,8 +116,18 @@ class _Writer:
             for name in (self._names.get(self._origins.get(value, -1), "") for value in op.operands):
                 self._start_gathers(self._plan.due.get((name, self.is_backward), 0))
             self._compute_now(index)
+            if self._plan.trips:
+                self._offload(index)
+
+    def turn(self) -> None:
+        """The backward pass starts."""
+        self.is_backward = True
+        self._start_fetches()
 
     def whole(self, value: int) -> Held:
+        if self.is_backward and value in self._on_host:
+            self._whole[value] = self.new(value)
+            self.steps.append(Offload(self._on_host.pop(value)[0], self._whole[value], to_host=False))
         if value not in self._whole:
             if value in self._derived and self._casts.get(self._origins[value]) != value:
                 self._compute_now(self._derived[value])
@@ -133,6 +145,25 @@ class _Writer:
                 bucket = self._buckets[number := self._plan.reductions.get(name)]
                 bucket.append(Move(term, mean, averages=argument, parameter=name))
                 self.steps += [Moves(tuple(bucket))] if len(bucket) == self._sizes[number] else []
+
+    def _offload(self, index: int) -> None:
+        """After an op: its results may leave for the host, and after a product others arrive there or start back."""
+        op = self._program.ops[index]
+        if rules_of(op)[0].heavy:
+            self._products += 1
+            self.steps.append(
+                Wait(tuple(x.slot for x, trip in self._on_host.values() if trip.arrives <= self._products))
+            )
+            self._start_fetches()
+        for at, value in enumerate(op.used):
+            if not op.is_backward and (trip := self._plan.trips.get((self._program.names[index], at))):
+                self._on_host[value] = self.new(value), trip
+                self.steps.append(Offload(self._whole[value], self._on_host[value][0], to_host=True))
+
+    def _start_fetches(self) -> None:
+        for value, (_, trip) in reversed([*self._on_host.items()]) if self.is_backward else ():
+            if trip.returns <= self._products:
+                self.whole(value)
 
     def _start_gathers(self, count: int) -> None:
         """Those of which this rank needs nothing are dropped later, as all dead steps are."""

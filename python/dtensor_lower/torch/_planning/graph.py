@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
 from dtensor_lower.torch._placements import Spec, sharding_of, whole_spec
+from dtensor_lower.torch._planning.parts import IF_ASKED, ORIGIN, Marked
 from dtensor_lower.torch._recording.boundary import Boundary
 from dtensor_lower.torch._recording.calls import Form
-from dtensor_lower.torch._recording.program import COTANGENT, Op, Program
+from dtensor_lower.torch._recording.program import ARRIVED, COTANGENT, Op
 from dtensor_lower.torch._rules.registry import rules_of, warn_if_unruled
+from dtensor_passes.machine.tasks import UPDATES
 from dtensor_passes.planners.dtypes import BOOL, Dtype
 from dtensor_passes.spmd.build import GraphBuilder
+from dtensor_passes.spmd.decide.repeats import ALIKE
 from dtensor_passes.spmd.graph import Graph, Source, Tensor, Value
 from dtensor_passes.spmd.rules.rule import Rule
 
@@ -44,38 +47,51 @@ class Built(NamedTuple):
 
 
 def build_graph(
-    program: Program, boundary: Boundary, b: GraphBuilder, reduce_dtype: torch.dtype | None, own: Collection[int] | None
+    marked: Marked,
+    boundary: Boundary,
+    b: GraphBuilder,
+    reduce_dtype: torch.dtype | None,
+    own: Collection[int] | None,
+    attributes: Mapping[str, Any],
 ) -> Built:
     """If each rank has its `own` batch, those are the parameters. All ops but their casts then run whole.
 
     Of a model that returns a loss, they are then taken to keep only that, and not such outputs as the logits.
     """
-    mesh = tuple(zip(b.names.mesh.names, b.names.mesh.sizes))
+    (program, marks), mesh = marked, tuple(zip(b.names.mesh.names, b.names.mesh.sizes))
     widened = {x for x in program.narrow_gradients if program.forms[x].dtype != reduce_dtype and own is None}
     splittable = program.forms_of(own or ())
     averaged = {value for argument, value in program.gradients.items() if argument in (own or ())}
 
     def tensor(value: int) -> Tensor:
-        return _tensor(program.forms[value], torch.float32 if value in widened else None)
+        return tensor_of(program.forms[value], torch.float32 if value in widened else None)
 
     def stated(spec: Spec | None) -> Any:
         return None if spec is None else sharding_of(spec, mesh)
 
-    arguments = [b.argument(_tensor(one.form), stated(one.spec)) for one in boundary.arguments]
+    arguments = [b.argument(tensor_of(one.form), stated(one.spec)) for one in boundary.arguments]
     values, given = dict(enumerate(arguments[: len(program.recorded)])), dict[int, Value]()
+    of_parts: dict[Hashable, Any] = {}
     for index, op in enumerate(program.ops):
+        if IF_ASKED in (mark := marks.get(index, {})):
+            continue
         at = boundary.roots.get(op.kernel.root) if op.kernel.name == COTANGENT and boundary.expected else None
         if at is not None and not boundary.whole[at] and at not in boundary.updates:
-            values[op.used[0]] = given[at] = b.argument(_tensor(program.forms[op.used[0]]))
+            values[op.used[0]] = given[at] = b.argument(tensor_of(program.forms[op.used[0]]))
             continue
         name = f"stablehlo.{_KNOWN_AS[op.kernel.name]}" if op.kernel.name in _KNOWN_AS else f"aten.{op.kernel.name}"
+        name = "stablehlo.bitcast_convert" if op.kernel.name == ARRIVED and op.operands[1:] else name  # also a view
         operands, tensors = [values[x] for x in op.operands], [tensor(x) for x in op.used]
         if not (is_whole := own is not None and op.used[0] not in splittable):
             warn_if_unruled(op)
         rules = None if op.kernel.name == "reshape" and not is_whole else rules_of(op, is_whole)
-        values.update(zip(op.used, b.node(name, operands, tensors, _attributes(index, op), rules=rules)))
+        if ALIKE in mark:  # Parts differ only in the rows that they take, so the first one's rules stand for all.
+            rules = of_parts.setdefault((mark[ALIKE], *(x.tensor for x in operands), *tensors), rules)
+        if passes := rules_of(op)[0].written.updates:
+            mark = {**mark, UPDATES: passes * tensors[0].itemsize / operands[-1].tensor.itemsize}
+        values.update(zip(op.used, b.node(name, operands, tensors, {**_attributes(index, op), **mark}, rules=rules)))
         node = b.nodes[-1]
-        node.source, node.is_built = Source(index, f"aten.{op.kernel.name}", node.attributes), False
+        node.source, node.is_built = Source(mark.get(ORIGIN, index), f"aten.{op.kernel.name}", node.attributes), False
         values |= {x: _averaged(b, values[x], x) for x in op.used if x in averaged}
 
     results = []
@@ -90,7 +106,7 @@ def build_graph(
         results.append(b.result(values[value], stated(boundary.arguments[index].spec)))
     arguments += given.values()
     numbers = {value: number for number, value in values.items()}
-    return Built(b.graph("main", arguments, results, is_eager=True), [*map(numbers.get, arguments)], ties)
+    return Built(b.graph("main", arguments, results, True, **attributes), [*map(numbers.get, arguments)], ties)
 
 
 def _attributes(index: int, op: Op) -> dict[str, Any]:
@@ -116,7 +132,7 @@ def _averaged(b: GraphBuilder, gradient: Value, number: int) -> Value:
     return b.node("aten.div", [gradient], [gradient.tensor], {"$label": "gradient", GRADIENT: number}, rules=[rule])[0]
 
 
-def _tensor(form: Form, dtype: torch.dtype | None = None) -> Tensor:
+def tensor_of(form: Form, dtype: torch.dtype | None = None) -> Tensor:
     return Tensor.of(form.shape, _dtype(dtype or form.dtype))
 
 

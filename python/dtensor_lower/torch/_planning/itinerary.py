@@ -7,6 +7,7 @@ names of parameters, and `gathering` puts it among a rank's own ops.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from types import MappingProxyType
 from typing import NamedTuple
@@ -16,6 +17,14 @@ from dtensor_lower.torch._recording.program import Program
 from dtensor_passes.spmd.graph import Value
 from dtensor_passes.spmd.plan import BucketStep, ComputeStep, MoveStep, Plan, WholeStep
 from dtensor_passes.spmd.restructure.memory.nodes import AGAIN
+from dtensor_passes.spmd.rules.placement import goes_to_host, is_placement
+
+
+class Trip(NamedTuple):
+    """After how many of a step's products a value has arrived on the host, and after how many it starts back."""
+
+    arrives: float = math.inf
+    returns: float = math.inf
 
 
 class Itinerary(NamedTuple):
@@ -29,6 +38,8 @@ class Itinerary(NamedTuple):
     """The bucket of each parameter's gradient."""
     again: frozenset[Hashable] = frozenset()
     """The `Program.names` of the ops that the backward pass repeats."""
+    trips: Mapping[tuple[Hashable, int], Trip] = MappingProxyType({})
+    """Of the values that wait on the host, each by its op's name and its place among the results."""
 
 
 def itinerary_of(plan: Plan, program: Program, parameters: Mapping[int, str], lead: int) -> Itinerary:
@@ -51,7 +62,7 @@ def itinerary_of(plan: Plan, program: Program, parameters: Mapping[int, str], le
             }
         elif isinstance(step, ComputeStep) and OP in step.node.attributes:
             op, is_repeated = program.ops[step.node.attributes[OP]], AGAIN in step.node.edits
-            repeated.update([step.node.attributes[OP]] if is_repeated else [])
+            repeated.update([step.node.attributes[OP]] if is_repeated and not op.is_backward else [])
             for name in (names[value] for value in step.node.operands if value in names):
                 if op.used[0] in derived:
                     names[step.node.results[0]] = name
@@ -61,7 +72,27 @@ def itinerary_of(plan: Plan, program: Program, parameters: Mapping[int, str], le
         parameters[at]: buckets[x] for at, x in program.gradients.items() if at in parameters and x in buckets
     }
     again = frozenset(name for index, name in enumerate(program.names) if index in repeated)
-    return Itinerary(gathers, due, reductions, again)
+    return Itinerary(gathers, due, reductions, again, _trips(plan, program))
+
+
+def _trips(plan: Plan, program: Program) -> dict[tuple[Hashable, int], Trip]:
+    trips, products = dict[tuple[Hashable, int], Trip](), 0
+
+    def name_of(value: Value) -> tuple[Hashable, int]:
+        while value.node and OP not in value.node.attributes:
+            value = value.node.operands[value.node.results.index(value)]
+        assert value.node
+        return program.names[value.node.attributes[OP]], value.node.results.index(value)
+
+    for step in plan.body.steps:
+        if isinstance(step, WholeStep):
+            trips |= {name_of(value): Trip(products) for value in step.node.operands if value.on_host}
+        elif isinstance(step, ComputeStep):
+            products += step.choice.rule.heavy
+            if is_placement(step.node) and not goes_to_host(step.node):
+                name = name_of(step.node.operands[0])
+                trips[name] = trips.get(name, Trip())._replace(returns=products)
+    return trips
 
 
 def _gradient_of(value: Value) -> int | None:

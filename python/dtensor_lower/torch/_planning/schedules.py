@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from dtensor_dialect.quoting import quote
+from dtensor_dialect.sdy_sharding import SdyMesh
 from dtensor_lower._explain.built import describe_plan
 from dtensor_lower._explain.report import Report
 from dtensor_lower.torch._placements import MeshAxes, Spec, nearest_spec
-from dtensor_lower.torch._planning.graph import build_graph
+from dtensor_lower.torch._planning.cutter import ProgramCutter
+from dtensor_lower.torch._planning.graph import Built, build_graph
 from dtensor_lower.torch._planning.itinerary import Itinerary, itinerary_of
+from dtensor_lower.torch._planning.parts import Marked
 from dtensor_lower.torch._planning.steps import Compute, PlanReader, Schedule
+from dtensor_lower.torch._planning.stretches import RowGraph, Stretch
 from dtensor_lower.torch._recording.boundary import Boundary
 from dtensor_lower.torch._recording.program import Program, digest_of
 from dtensor_lower.torch._rules.registry import rules_of
@@ -31,6 +35,7 @@ from dtensor_passes.spmd.decide.freedom import Freedom
 from dtensor_passes.spmd.decide.schedule.dataflow import bytes_in
 from dtensor_passes.spmd.decide.search import Planned, Planner
 from dtensor_passes.spmd.graph import Graph, collector_paused
+from dtensor_passes.spmd.restructure.memory.pacing import HOST_RATE
 
 _KEPT_PLANS = 64
 _EARLY_SHARE = 32
@@ -59,6 +64,16 @@ class PlannedStep(NamedTuple):
     itinerary: Itinerary | None
     room: float
     figures: Figures
+    stretch: Stretch | None = None
+
+    def in_parts(self, program: Program) -> Program:
+        """The one that the ranks run."""
+        return _in_parts(program, self.stretch) if self.stretch else program
+
+
+@functools.lru_cache(4)
+def _in_parts(program: Program, stretch: Stretch) -> Program:
+    return stretch.applied_to(program).program
 
 
 @dataclass
@@ -78,11 +93,13 @@ class StepPlanner:
 
     def known(self, program: Program, boundary: Boundary) -> PlannedStep | None:
         """A plan that was made for this program, perhaps at other sizes. All ranks find the same."""
-        key = _key(program, boundary, [argument.spec for argument in boundary.arguments])
-        return next((step for own, step in reversed(self.plans) if own == key and self._serves(step, program)), None)
+        specs = [argument.spec for argument in boundary.arguments]
+        key_of = functools.cache(lambda one: _key(one, boundary, specs))
+        steps = (step for key, step in reversed(self.plans) if key == key_of(step.in_parts(program)))
+        return next((step for step in steps if self._serves(step, program)), None)
 
     def keep(self, program: Program, boundary: Boundary, step: PlannedStep) -> PlannedStep:
-        self.plans.append((_key(program, boundary, step.specs), step))
+        self.plans.append((_key(step.in_parts(program), boundary, step.specs), step))
         del self.plans[:-_KEPT_PLANS]
         return step
 
@@ -90,11 +107,13 @@ class StepPlanner:
         """If each rank has its `own` batch, those are the arguments whose gradients are averaged."""
         search = _Search(self, program, boundary, own)
         with collector_paused():
-            layout, _, planned, *_ = search.best(
-                lambda mesh, _: GraphCopier(search.built(mesh).graph, search.book).rewritten()
+            layout, form, planned, *_ = search.best(
+                lambda mesh, _: GraphCopier(search.cutter(mesh).built(None).graph, search.book).rewritten()
             )
-        self.mesh, built = tuple(layout.sizes.items()), search.built(layout.mesh)
-        body = planned.plan.body
+        self.mesh, cutter, body = tuple(layout.sizes.items()), search.cutter(layout.mesh), planned.plan.body
+        stretch = cutter.stretch(form.recipe.parts[0]) if form.recipe and form.recipe.parts else None
+        room, built = self._room(planned) * max(1, program.activation_bytes), cutter.built(stretch)
+        program = _in_parts(program, stretch) if stretch else program
         specs, of_results = (
             [nearest_spec(copy.sharding, copy.value.shape, self.mesh) for copy in copies]
             for copies in (body.arguments[: len(boundary.arguments)], body.results)
@@ -106,9 +125,8 @@ class StepPlanner:
         else:  # Without a machine a plan hides nothing. One bucket ahead is then a fair guess.
             names = {at: boundary.arguments[at].name for at in own}
             itinerary = itinerary_of(planned.plan, program, names, lead=0 if self.topology.is_machine else 1)
-        room = self._room(planned) * max(1, program.activation_bytes)
         figures = _figures(planned, boundary, self.topology)
-        return PlannedStep(tuple(specs), tuple(of_outputs), schedule, itinerary, room, figures)
+        return PlannedStep(tuple(specs), tuple(of_outputs), schedule, itinerary, room, figures, stretch)
 
     def _room(self, planned: Planned) -> float:
         """By what factor all may grow that is no argument and no state."""
@@ -119,6 +137,7 @@ class StepPlanner:
         assert step.schedule
         if program.activation_bytes > step.room:
             return False
+        program = step.in_parts(program)
         for held, spec in zip(step.schedule.outputs, step.output_specs):
             if nearest_spec(held.sharding, program.forms[held.value].shape, self.mesh) != spec:
                 return False
@@ -130,15 +149,19 @@ class _Search(LayoutSearch):
         mesh = ",".join(f"{quote(name)}:{size}" for name, size in asked.mesh)
         super().__init__(ShardingOptions(mesh, asked.memory_budget, topology=asked.topology, pipeline=False))  # type: ignore[arg-type]
         self._states = [argument.states for argument in boundary.arguments]
-        self.built = functools.cache(
-            lambda mesh: build_graph(
-                program, boundary, GraphBuilder(AxisNames([mesh]), self.book), asked.reduce_dtype, own
-            )
-        )
+
+        def build(mesh: SdyMesh, marked: Marked, attributes: Mapping[str, Any]) -> Built:
+            b = GraphBuilder(AxisNames([mesh]), self.book)
+            rate = asked.topology.host_bandwidth * asked.topology.achieved.link / asked.topology.flops
+            return build_graph(marked, boundary, b, asked.reduce_dtype, own, {**attributes, HOST_RATE: rate})
+
+        rows = functools.cache(lambda: RowGraph(program, range(len(program.ops))))
+        self.cutter = functools.cache(lambda mesh: ProgramCutter(program, rows, functools.partial(build, mesh)))
 
     def planner(self, graph: Graph, layout: MeshLayout) -> Planner:
         arguments, results = graph.body.arguments, graph.body.results
-        ties = {results[result]: arguments[argument] for result, argument in self.built(layout.mesh).ties.items()}
+        places = self.cutter(layout.mesh).built(None).ties
+        ties = {results[result]: arguments[argument] for result, argument in places.items()}
         resident = {value: count for value, count in zip(arguments, self._states) if count}
         freedom = Freedom(opens_boundary=True, ties=ties, resident=resident)
         planner = replace(super().planner(graph, layout), rings=None, freedom=freedom, keeps_order=True)

@@ -20,6 +20,7 @@ from dtensor_lower.torch._recording.program import COTANGENT, Program
 from dtensor_passes.planners.factors import Assignment
 from dtensor_passes.spmd.graph import Value
 from dtensor_passes.spmd.plan import BucketStep, ComputeStep, Copy, MoveStep, Plan, WaitStep, WholeStep
+from dtensor_passes.spmd.rules.placement import goes_to_host, is_placement
 
 
 class Held(NamedTuple):
@@ -63,7 +64,15 @@ class Wait(NamedTuple):
     slots: tuple[int, ...]
 
 
-Step: TypeAlias = Compute | Moves | Wait
+class Offload(NamedTuple):
+    """Starts to copy a shard to the host, or back. A `Wait` for the target lets go of the source."""
+
+    source: Held
+    target: Held
+    to_host: bool
+
+
+Step: TypeAlias = Compute | Moves | Wait | Offload
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,10 +87,16 @@ class Schedule:
 
     @functools.cached_property
     def passes(self) -> tuple[list[Step], list[int], list[Step]]:
-        """The forward pass, which is what the outputs need; the slots that it saves; and the backward pass."""
-        forward, _ = needed_steps(self.steps, [held.slot for held in self.outputs])
+        """The forward pass, which is what the outputs and the host need; the slots that it saves; the backward pass."""
+        outputs, gradients = ([held.slot for held in side] for side in (self.outputs, self.gradients.values()))
+        forward, _ = needed_steps(self.steps, outputs)
+        if leaving := [step.target for step in self.steps if isinstance(step, Offload) and step.to_host]:
+            made = {held.value for step in forward for held in made_by(step)}
+            _, wanted = needed_steps(self.steps, gradients)
+            outputs += [held.slot for held in leaving if held.value in made and held.slot in wanted]
+            forward, _ = needed_steps(self.steps, outputs)
         there = {held.slot for held in self.arguments} | {held.slot for step in forward for held in made_by(step)}
-        backward, read = needed_steps(self.steps, [held.slot for held in self.gradients.values()], there)
+        backward, read = needed_steps(self.steps, gradients, there)
         return forward, sorted(read & there), backward
 
     @functools.cached_property
@@ -95,6 +110,8 @@ class Schedule:
 def made_by(step: Step) -> Sequence[Held]:
     if isinstance(step, Compute):
         return step.results
+    if isinstance(step, Offload):
+        return [step.target]
     return [move.target for move in step.moves] if isinstance(step, Moves) else ()
 
 
@@ -104,10 +121,10 @@ def needed_steps(
     """Those that lead to these slots from the ones that are `there`, and all slots that they read."""
     needed, kept = set(results), list[Step]()
     for step in reversed(steps):
-        if isinstance(step, Compute):
-            if any(held.slot in needed and held.slot not in there for held in step.results):
+        if isinstance(step, Compute | Offload):
+            if any(held.slot in needed and held.slot not in there for held in made_by(step)):
                 kept.append(step)
-                needed.update(held.slot for held in step.operands)
+                needed.update(held.slot for held in (step.operands if isinstance(step, Compute) else [step.source]))
         elif isinstance(step, Wait):
             kept.append(step)
         elif moves := tuple(
@@ -156,7 +173,7 @@ class PlanReader:
             if OP in value.node.attributes:
                 used = self._program.ops[value.node.attributes[OP]].used
                 return Held(copy.number, used[value.node.results.index(value)], copy.sharding)
-            value = value.node.operands[value.node.results.index(value)]  # through a result's copy or a barrier
+            value = value.node.operands[value.node.results.index(value)]  # through a copy or a barrier
         return Held(copy.number, self._values[value], copy.sharding)
 
     def _step(self, step: Any) -> None:
@@ -167,6 +184,11 @@ class PlanReader:
         elif isinstance(step, WholeStep):  # a barrier
             pairs = zip(step.operands, step.results)
             self._steps.append(Moves(tuple(Move(self._held(old), self._held(new)) for old, new in pairs)))
+            if arriving := tuple(copy.number for copy in step.operands if copy.value.on_host):
+                self._steps.append(Wait(arriving))
+        elif is_placement(step.node):
+            source, target = map(self._held, step.operands + step.results)
+            self._steps.append(Offload(source, target, goes_to_host(step.node)))
         else:
             assert isinstance(step, ComputeStep)
             index, choice = step.node.attributes[OP], step.choice

@@ -31,6 +31,8 @@ COTANGENT, ARRIVED = "cotangent", "arrived"
 arrives at it, which includes those from the outputs that were computed from it."""
 CALLBACKS = HOOK, FUNCTION = "hook", "function"
 """The kernels that call the model's Python code in the backward pass."""
+ADD_PART, PUT_PART = "add_part", "put_part"
+"""The kernels that join the results of the parts of a batch: terms of a sum, and rows."""
 _HALVES = (torch.float16, torch.bfloat16)
 
 
@@ -86,10 +88,10 @@ class Program:
 
     @functools.cached_property
     def names(self) -> list[Hashable]:
-        """Of the forward ops. Most stay the same if the model takes a slightly other path."""
+        """Of the ops. Most stay the same if the model takes a slightly other path."""
         counts, names = Counter[Hashable](), list[Hashable]()
-        for op in (op for op in self.ops if not op.is_backward):
-            counts[key := (op.kernel.name, op.source.line)] += 1
+        for op in self.ops:
+            counts[key := (op.kernel.name, op.source.line, op.is_backward)] += 1
             names.append((*key, counts[key]))
         return names
 
@@ -131,7 +133,7 @@ class Program:
         users = Counter([*self.outputs, *(value for op in self.ops for value in op.operands)])
         reached = {value for value in self.gradients.values() if self.forms[value].dtype not in _HALVES}
         for op in reversed(self.ops):
-            if op.results[0] in reached and op.kernel.name in ("_to_copy", "reshape", "permute", "add"):
+            if op.results[0] in reached and op.kernel.name in ("_to_copy", "reshape", "permute", "add", ADD_PART):
                 reached.update(value for value in op.operands if users[value] == 1)
         return {value for value in reached if self.forms[value].dtype in _HALVES}
 

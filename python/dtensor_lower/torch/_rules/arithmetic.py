@@ -166,7 +166,7 @@ def _group_norm(call: Kernel) -> OpRule:
 
 
 def _own_groups(site: Site) -> Function:
-    return site.kernel.bound(N=len(site.spans["batch"])) if site.spans else site.kernel.bound()
+    return site.kernel.bound(N=len(site.spans.get("batch", range(site.kernel.operands[0].shape[0]))))
 
 
 @rule_for("native_batch_norm native_batch_norm_backward")

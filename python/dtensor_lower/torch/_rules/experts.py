@@ -33,7 +33,7 @@ def _grouped_product(call: Kernel) -> list[OpRule]:
     those from weights that are split along the same axes, or send their gradients there.
     """
     a, b, offsets = call.operands
-    rule = OpRule([["rows", "k"], [None, "k", "j"], [None], ["rows", "j"]], ["k"], local=_own_rows)
+    rule = OpRule([["rows", "k"], [None, "k", "j"], [None], ["rows", "j"]], ["k"], local=_own_rows, placed=["rows"])
     rule, weights = rule.but(flops=2 * math.prod(a.shape) * b.shape[-1]), 1 if b.rank == 3 else 3
     if b.rank == 2:
         rule = rule.but(labels=[["i", "rows"], ["rows", "j"], [None], [None, "i", "j"]], summed=["rows"])

@@ -122,6 +122,10 @@ class OpRule:
     """For a ring along the label "position": the tensors whose blocks go round. The results follow the operands."""
     is_advice: bool = False
     """Whether the kernel is right under any shardings, so that each label may be split."""
+    placed: Collection[Hashable] = ()
+    """The labels along which `local` must know where its shard lies. They cannot be cut into parts of a batch."""
+    updates: int = 0
+    """If it joins its last operand to a total in place: how often it reads or writes the elements that change."""
 
     def but(self, **changes: Any) -> OpRule:
         return replace(self, **changes)
@@ -238,7 +242,8 @@ def for_planner(rule: OpRule, kernel: Kernel, used: Sequence[bool]) -> KernelRul
         for index, (labels, form) in enumerate(tensors)
     )
     is_linear = all(
-        _adds_up(form) and form.dtype == tensors[-1][1].dtype for form in (kernel.operands[i] for i in rule.linear)
+        _adds_up(form) and (form.dtype == tensors[-1][1].dtype or rule.updates)
+        for form in (kernel.operands[i] for i in rule.linear)
     )
     return KernelRule(
         tuple(factor_sizes),
@@ -251,8 +256,8 @@ def for_planner(rule: OpRule, kernel: Kernel, used: Sequence[bool]) -> KernelRul
         elastic=frozenset(windows if rule.flops else ()),
         heavy=rule.flops is not None,
         cheap=rule.is_free,
-        has_effects=kernel.name
-        in ("draw", ARRIVED, *CALLBACKS),  # so that it is neither repeated nor merged with another
+        # So that it is neither repeated nor merged with another:
+        has_effects=kernel.name in ("draw", ARRIVED, *CALLBACKS) or rule.updates > 0,
         verb="contracts" if rule.flops else "reduces",
         labels=tuple(names),
         written=rule,

@@ -28,7 +28,8 @@ def _nll_loss(call: Kernel) -> OpRule:
     space = list(range(2, rank))
     by_rank = {0: [], rank - 1: ["batch", *space], rank: ["batch", "class", *space]}
     labels = [["class"] if x is call.get("weight") else by_rank[x.rank] for x in tensors_of(call)]
-    return OpRule(labels, ["class", "batch", *space] if call.get("reduction") else ["class"], local=_own_classes)
+    summed = ["class", "batch", *space] if call.get("reduction") else ["class"]
+    return OpRule(labels, summed, local=_own_classes, placed=["class"])
 
 
 def _own_classes(site: Site) -> Function:
@@ -53,7 +54,7 @@ def _own_classes(site: Site) -> Function:
 @rule_for("embedding")
 def _embedding(call: Kernel) -> OpRule:
     batch = range(call.get("indices").rank)
-    return OpRule([["rows", "width"], batch, [*batch, "width"]], ["rows"], local=_look_up)
+    return OpRule([["rows", "width"], batch, [*batch, "width"]], ["rows"], local=_look_up, placed=["rows"])
 
 
 def _look_up(site: Site) -> Function:
@@ -74,7 +75,7 @@ def _look_up(site: Site) -> Function:
 def _embedding_backward(call: Kernel) -> OpRule:
     batch = range(call.get("indices").rank)
     summed = [] if call.get("scale_grad_by_freq") else batch
-    return OpRule([[*batch, "width"], batch, ["rows", "width"]], summed, (0,), local=_add_to_rows)
+    return OpRule([[*batch, "width"], batch, ["rows", "width"]], summed, (0,), local=_add_to_rows, placed=["rows"])
 
 
 def _add_to_rows(site: Site) -> Function:

@@ -48,7 +48,7 @@ def _drawn(site: Site) -> Function:
 
 @rule_for(f"expand {ARRIVED}")
 def _expand(call: Kernel) -> OpRule:
-    return _rearranges(pointwise(call).labels, lambda site: lambda x: x.expand(site.shape))
+    return _rearranges(pointwise(call).labels, lambda site: lambda x, *_: x.expand(site.shape))
 
 
 @rule_for("permute")

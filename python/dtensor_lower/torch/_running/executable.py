@@ -13,11 +13,12 @@ from torch import Tensor
 from torch._C._dynamo.eval_frame import set_eval_frame
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from dtensor_lower.torch._planning.steps import Compute, Held, Move, Moves, Schedule, Step, Wait, needed_steps
+from dtensor_lower.torch._planning.steps import Compute, Held, Move, Moves, Offload, Schedule, Step, Wait, needed_steps
 from dtensor_lower.torch._recording.calls import Form
 from dtensor_lower.torch._recording.program import ARRIVED, CALLBACKS, COTANGENT, Program, digest_of
 from dtensor_lower.torch._rules.factors import Function
 from dtensor_lower.torch._rules.registry import rules_of
+from dtensor_lower.torch._running.host import HostCopy
 from dtensor_lower.torch._running.local import laid_out_as, local_function
 from dtensor_lower.torch._running.transfers import Mover, Stage, Transfer, finish, start
 
@@ -44,6 +45,7 @@ class Routine:
     ):
         self._inputs, self._body, self._results, self.collectives = inputs, body, results, made
         self._graph: Callable[..., Any] | None = None
+        self._uses_streams = any(one.function is HostCopy.wait for one in body)
         alive = set(results)
         for _, operands, made_here, dead in reversed(body):
             dead += {*operands, *([made_here] if isinstance(made_here, int) else made_here)} - alive
@@ -52,7 +54,7 @@ class Routine:
     def run(self, tensors: list[Tensor], compiler: Any = None) -> list[Any]:
         """Empties the list, so that each tensor is freed after its last use. `compiler` is TorchDynamo's callback."""
         with torch._C._DisableAutocast():
-            if compiler:
+            if compiler and not self._uses_streams:
                 return self._compiled(tensors, compiler)
             slots: dict[int | None, Any] = dict(zip(self._inputs, tensors, strict=True))
             tensors.clear()
@@ -126,7 +128,7 @@ class Executable:
         results: Sequence[Held | None] = list(schedule.gradients.values())
         if variant.cut:
             arrived: dict[int, Held] = {}
-            steps = [self._cut(step, variant, arrived, spare) for step in steps]
+            steps = [new for step in steps for new in self._cut(step, variant, arrived, spare)]
             results = list(map(arrived.get, variant.asked)) if variant.asked else results
         results = [None if held is None or held.value in absent else held for held in results]
         if absent or variant.cut:
@@ -153,13 +155,22 @@ class Executable:
                 absent, live = absent | dropped, live - dropped
         return absent
 
-    def _cut(self, step: Step, variant: Variant, arrived: dict[int, Held], spare: Any) -> Step:
+    def _cut(self, step: Step, variant: Variant, arrived: dict[int, Held], spare: Any) -> list[Step]:
         """At an output that is cut, the gradient that arrives is set aside, and the caller's goes on."""
         if not isinstance(step, Compute) or (root := self.program.ops[step.op].kernel.root) not in variant.cut:
-            return step
-        cotangent, (gradient,) = self.schedule.cotangents[root], step.operands
+            return [step]
+        cotangent, (gradient, *of_part) = self.schedule.cotangents[root], step.operands
+        earlier = [arrived[root]] if root in arrived else []
         arrived[root] = taken = Held(next(spare), gradient.value, cotangent.sharding)
-        return Moves((Move(gradient, taken), Move(cotangent, step.results[0])))
+        moves = Moves((Move(gradient, taken), Move([cotangent, *of_part][-1], step.results[0])))
+        if not of_part:
+            return [moves]
+        rule = rules_of(join := self.program.ops[step.op + 1])[
+            0
+        ]  # It is one part, which the next op joins to the rest.
+        arrived[root] = Held(next(spare), join.used[0], cotangent.sharding)
+        axes = rule.project(rule.results[0], cotangent.sharding, operand=False)
+        return [moves, Compute(step.op + 1, 0, axes, (*earlier, taken), (arrived[root],))]
 
 
 class _Flight(NamedTuple):
@@ -178,6 +189,8 @@ class _RoutineWriter:
         self._carried = dict(zip(reversed(variant.carried), reversed(inputs)))
         self._slots, self._body = itertools.count(executable.schedule.free_slot), list[_Instruction]()
         self._flights: dict[int, _Flight] = {}
+        self._copies: dict[int, int] = {}
+        """For the target of each copy to or from the host that is under way, the slot of its `HostCopy`."""
         self._reductions: list[int] = []
         self._collectives: list[Hashable] = []
         self._owners: dict[int, int | None] = dict.fromkeys(inputs)
@@ -191,6 +204,8 @@ class _RoutineWriter:
                 self._compute(step)
             elif isinstance(step, Wait):
                 self._wait(step.slots)
+            elif isinstance(step, Offload):
+                self._offload(step)
             elif moves := [move for move in step.moves if move.source.value not in self._absent]:
                 self._advance([self._stages(move) for move in moves])
 
@@ -208,11 +223,11 @@ class _RoutineWriter:
         return self._add(function, [slot], next(self._slots))
 
     def routine(self, results: Sequence[int | None]) -> Routine:
-        self._wait(list(self._flights))
+        self._wait([*self._flights, *self._copies])
         return Routine(self._inputs, self._body, results, digest_of(self._collectives) if self._collectives else None)
 
     def _add(self, function: Function, operands: Sequence[int], results: Any) -> Any:
-        if self._flights:
+        if self._flights or self._copies:
             self._wait(operands)
         self._body.append(_Instruction(function, operands, results, []))
         return results
@@ -239,6 +254,11 @@ class _RoutineWriter:
         self._add(function, operands, results if results[1:] else results[0])
         if kernel.is_view or kernel.name in _VIEWS:
             self._owners[results[0]] = self._owners.get(operands[0], operands[0]) if operands else None
+
+    def _offload(self, step: Offload) -> None:
+        if step.source.value not in self._absent:
+            copy = functools.partial(HostCopy, self._program.forms[step.source.value].device, step.to_host)
+            self._copies[step.target.slot] = self._add(copy, [step.source.slot], next(self._slots))
 
     def _is_plain_sum(self, step: Compute) -> bool:
         forms = [self._program.forms[held.value] for held in step.operands + step.results]
@@ -297,6 +317,8 @@ class _RoutineWriter:
 
     def _wait(self, slots: Iterable[int]) -> None:
         for slot in slots:
+            if slot in self._copies:
+                self._add(HostCopy.wait, [self._copies.pop(slot)], [slot])
             while flight := self._flights.get(slot):
                 arrived = [next(self._slots) if stages else target for _, stages, target in flight.members]
                 for *_, target in flight.members:

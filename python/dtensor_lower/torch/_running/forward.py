@@ -196,7 +196,7 @@ class ShardedForward:
             step = planner.known(program, boundary)
             step = step or planner.keep(program, boundary, self.ranks.on_one(lambda: planner.plan(program, boundary)))
             assert step.schedule
-            ready.executable = self.bind(recorded, program, step.schedule, step.output_specs)
+            ready.executable = self.bind(recorded, step.in_parts(program), step.schedule, step.output_specs)
         return ready.executable, None
 
     def bind(self, recorded: Recorded, program: Program, schedule: Schedule, specs: Sequence[Spec]) -> Executable:

@@ -28,8 +28,7 @@ def fit(trials: Trials, tables: Sequence[Timetable]) -> Fitted:
     `tables` are of the step's pipelines, whose micro-batches take the place of parts of the batch.
     """
     held = max(map(_held_by_a_stage, tables), default=1)
-    only_recomputes = bool(tables) or trials.written.graph.is_eager
-    _Search(trials, not only_recomputes, not only_recomputes and trials.topology.host_bandwidth > 0, held).run()
+    _Search(trials, not tables, not tables and trials.topology.host_bandwidth > 0, held).run()
     return trials.best
 
 

@@ -10,6 +10,7 @@ from ....planners.window import ceil_div
 from ...graph import Graph, Region, Value
 from ...uses import defined_by
 from ..facts import is_heavy
+from .parts import CUTTER
 from .prices import LocalPrices
 from .recipe import crossings_in
 from .stretches import Parts, find_stretch
@@ -29,7 +30,9 @@ class _Found(NamedTuple):
 
 
 def batch_parts(graph: Graph, prices: LocalPrices) -> list[Parts]:
-    """The whole step in about 2, 4, 8, … parts."""
+    """The whole step in about 2, 4, 8, … parts. An eager one would have to be written out as often, and has none."""
+    if graph.is_eager:
+        return []
     batches = (one for seed in _seeds(graph, prices, with_loops=True) for one in _batches(graph, seed, prices, False))
     found = max(batches, key=lambda one: one.bytes, default=None)
     if found is None:
@@ -47,6 +50,8 @@ def wide_parts(graph: Graph, prices: LocalPrices, limit: float) -> Parts | None:
     alike = (node for node in graph.body.walk() if node.results and node.results[0].tensor is seed.tensor)
     if sum(map(is_heavy, alike)) > _MOST_ALIKE:
         return None
+    if graph.is_eager:
+        return graph.function.attributes[CUTTER].wide_parts(graph, seed, count, prices)
     found = [one for one in _batches(graph, seed, prices, True) if one.nodes > 1]
     best = max(found, key=lambda one: (round(math.log2(one.bytes)), min(one.parts.rows, count)), default=None)
     return best and best.parts._replace(rows=_rows_for(best.parts.rows, count))

@@ -9,7 +9,7 @@ from dtensor_dialect.sharding import Sharding
 
 from ....planners.dtypes import I32
 from ...build import GraphCopier
-from ...graph import Node, Region, Value
+from ...graph import Graph, Node, Region, Value
 from ..scans import Trips
 
 AGAIN = "$again"
@@ -20,6 +20,10 @@ Values: TypeAlias = dict[Value, Value]
 
 
 class Rewriter(GraphCopier):
+    @property
+    def original(self) -> Graph:
+        return self._graph
+
     def again(self, node: Node, values: Values) -> None:
         """Copies a node of the forward pass into the backward pass."""
         self.inline([node], values)

@@ -7,6 +7,7 @@ at least f32. Such a total may stay a pending sum over the devices, so that they
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Protocol
 
 from ...graph import Graph, Value
 from ...rules import RuleBook
@@ -15,10 +16,23 @@ from ..batch import sums_in
 from ..rows import Part, PartBuilder, Split, empty_total, plus_term
 from .late_sums import late_sums
 from .nodes import Rewriter
+from .prices import LocalPrices
 from .stretches import Parts, Stretch, find_stretch
 
 PARTS = "$parts"
-"""Marks the loop, with its number of trips."""
+"""Marks the loop, or else the ops that are written out for each part, with the number of parts."""
+CUTTER = "$cutter"
+"""The attribute of an eager graph's function that has its `Cutter`."""
+
+
+class Cutter(Protocol):
+    """Only its door can make the kernels of an eager graph smaller, and such a graph has no loops."""
+
+    def wide_parts(self, graph: Graph, seed: Value, count: int, prices: LocalPrices) -> Parts | None:
+        """The ops around the seed in about `count` parts."""
+
+    def in_parts(self, graph: Graph, parts: Parts) -> Graph:
+        """With the shardings of `graph`."""
 
 
 def op_at(graph: Graph, position: int) -> str:
@@ -32,6 +46,8 @@ def op_at(graph: Graph, position: int) -> str:
 
 def in_parts(graph: Graph, book: RuleBook, parts: Parts) -> Graph:
     """Raises ValueError if the graph has no such batch."""
+    if graph.is_eager:
+        return graph.function.attributes[CUTTER].in_parts(graph, parts)
     results = (enumerate(node.results) for node in graph.body.walk() if node.position == parts.position)
     seed = dict(next(results, ())).get(parts.result)
     is_even = 0 < parts.shards <= parts.shards * parts.rows <= parts.batch and parts.batch % parts.shards == 0

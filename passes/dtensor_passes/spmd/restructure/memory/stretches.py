@@ -8,7 +8,7 @@ divides by, is computed before the stretch, and the forward pass is in it.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
 
 from ...graph import Graph, Node, Region, Value
@@ -18,7 +18,7 @@ from ..facts import is_repeatable
 from ..rows import Split
 from .late_sums import late_sums
 
-_NARROWER = 4
+NARROWER = 4
 """A value that has this many times fewer elements than the widest one is no part of the wide stretch."""
 
 
@@ -66,6 +66,23 @@ def find_stretch(graph: Graph, seed: Value, parts: Parts, splits_loops: bool = T
     return Stretch(region, _wide_stretch(seed, nodes) if parts.is_wide_only else nodes, batch)
 
 
+def stretches_of_passes(passes: Sequence[Sequence[Node]], seeds: Sequence[Value], dim: int) -> tuple[list[Node], Batch]:
+    """The wide stretch of each of several passes that are called one by one. The batch is a dimension of the seeds."""
+    everything = [node for nodes in passes for node in nodes]
+    batch = Follower(everything).follow(dict.fromkeys(seeds, Rows(dim)), seeds[0].shape[dim])
+    cuttable = {node for node in batch.cuts if _works_on_rows(node, batch)}
+    wide, found = _wide_nodes(seeds, cuttable, batch.rows.__contains__), list[Node]()
+    for nodes in passes:
+        members = [node for node in nodes if node in wide]
+        closed, seen, best = _closed(members, nodes), set[Node](), list[Node]()
+        for seed in members:
+            if seed not in seen:
+                seen.update(stretch := _stretch_around(seed, closed, batch, cuttable.__contains__))
+                best = max(best, stretch, key=lambda one: len(wide.intersection(one)))
+        found += filter(cuttable.__contains__, best)
+    return found, batch
+
+
 def _stretch_around(seed: Node, nodes: Sequence[Node], batch: Batch, is_cuttable: Callable[[Node], bool]) -> list[Node]:
     """The longest stretch that has `seed`. It is empty if the seed itself cannot run on a part."""
     cuttable = set(filter(is_cuttable, nodes))
@@ -93,18 +110,23 @@ def _wide_stretch(seed: Value, stretch: Sequence[Node]) -> list[Node]:
 
     It is empty if they, with all that lies between them, are most of the stretch.
     """
-    least, found, wide = _elements(seed) / _NARROWER, set[Node](), {seed}
-    inside, pending = set(stretch), [seed]
+    found = _wide_nodes([seed], set(stretch), lambda value: not value.depth)
+    closed = _closed([node for node in stretch if node in found], stretch)
+    return closed if 2 * len(list(with_inner(closed))) <= len(list(with_inner(stretch))) else []
+
+
+def _wide_nodes(seeds: Sequence[Value], among: Container[Node], counts: Callable[[Value], bool]) -> set[Node]:
+    """Those that the seeds lead to, through the values that `counts` takes and that are about as wide."""
+    least, found, wide, pending = _elements(seeds[0]) / NARROWER, set[Node](), set(seeds), list(seeds)
     while pending:
         value = pending.pop()
         for node in (value.node, *value.users):
-            if node and node in inside and node not in found and not node.regions:
+            if node and node in among and node not in found and not node.regions:
                 found.add(node)
-                like = [x for x in node.operands + node.results if _elements(x) >= least and not x.depth]
+                like = [x for x in node.operands + node.results if _elements(x) >= least and counts(x)]
                 pending += [x for x in like if x not in wide]
                 wide.update(like)
-    closed = _closed([node for node in stretch if node in found], stretch)
-    return closed if 2 * len(list(with_inner(closed))) <= len(list(with_inner(stretch))) else []
+    return found
 
 
 def _works_on_rows(node: Node, batch: Batch) -> bool:

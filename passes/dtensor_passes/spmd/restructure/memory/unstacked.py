@@ -20,6 +20,7 @@ from ..facts import is_heavy, is_repeatable
 from .crossings import BackwardPass, Crossing, OnHost, lightly_derived, read_by
 from .duplicates import Duplicates
 from .nodes import Rewriter, Values
+from .pacing import Pace
 
 _SEGMENT_COUNTS = [2 ** (exponent / 2) for exponent in range(2, 19)]
 
@@ -33,26 +34,31 @@ class UnstackedCrossing(Crossing):
         for value in self.needed:
             if value.node and value.node in again:
                 roots[self.segments[value.node]].append(value)
-        gradients, latest, on_host = self._gradients(), list[Value](), self._install_forward(b, offloaded)
+        pace = Pace(b.original, self.forward, offloaded) if offloaded and b.original.is_eager else None
+        gradients, latest = self._gradients(), list[Value]()
+        on_host = self._install_forward(b, offloaded, pace.arrivals() if pace else {})
 
         def fetch(value: Value) -> Value:
             return b.from_host(on_host[value], offloaded[value]) if value in on_host else b.values[value]
 
         def build() -> None:
-            backward = BackwardPass(self, b, again, fetch)
+            backward, start = BackwardPass(self, b, again, fetch), len(b.nodes)
             for node in self.backward:
                 for value in self.firsts(read_by(node, self.first)):
                     if value.node and value.node in again and (waiting := roots.pop(self.segments[value.node], None)):
                         self._hold_back(b, backward, self.closure(waiting, again)[0], latest)
                 backward.copy(node)
                 latest[:] = [value for value in node.results if value in gradients][:1] or latest
+            if pace:
+                b.nodes[start:] = pace.with_early_fetches(b.nodes[start:])
 
         b.replace(self.backward, build)
 
-    def _install_forward(self, b: Rewriter, offloaded: OnHost) -> Values:
+    def _install_forward(self, b: Rewriter, offloaded: OnHost, due: Mapping[Value, Node]) -> Values:
         """Drops the duplicates before the turn. Gives the copies on the host, once the forward pass is built.
 
-        Each copy must be done by the end of the next product. A scheduler would else put it off until it is read.
+        Each copy must be done by the end of the product at which it is `due`, or else of the next one. A scheduler
+        would else put it off until it is read.
         """
         on_host, leaving = Values(), list[Value]()
 
@@ -61,10 +67,10 @@ class UnstackedCrossing(Crossing):
                 b.values.update({value: b.values[self.first[value]] for value in node.results})
                 return
             b.inline([node], b.values)
-            if leaving and is_heavy(node) and node.results:
-                *copies, b.values[node.results[0]] = b.together([*map(on_host.pop, leaving), b.values[node.results[0]]])
-                on_host.update(zip(leaving, copies))
-                leaving.clear()
+            if is_heavy(node) and node.results and (done := [x for x in leaving if due.get(x, node) is node]):
+                *copies, b.values[node.results[0]] = b.together([*map(on_host.pop, done), b.values[node.results[0]]])
+                on_host.update(zip(done, copies))
+                del leaving[: len(done)]
             for value in filter(offloaded.__contains__, node.results):
                 on_host[value] = b.to_host(b.values[value], offloaded[value])
                 leaving.append(value)
