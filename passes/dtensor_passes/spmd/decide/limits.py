@@ -8,6 +8,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from ...machine.host_buffers import VIEWS
+from ...planners.bucket_sizes import NEGLIGIBLE_BYTES
 from ..graph import Value
 from ..plan import Plan
 from ..rules.rule import Choice
@@ -15,7 +16,7 @@ from .prices import Prices
 from .repeats import Net, Repeats
 from .schedule.arrange import Arrangement, Scheduled, Scheduler
 
-MEMORY_GROWTH, NEGLIGIBLE_BYTES = 1.12, 4096
+MEMORY_GROWTH = 1.12
 """Without a budget, the partitioner may raise the greedy plan's peak by this factor, spare memory aside."""
 
 

@@ -20,15 +20,16 @@ from dtensor_dialect.sharding import Sharding
 from ...machine.simulator import Outcome, Simulation
 from ...machine.timeline import walk
 from ...machine.topology import TimeModel
+from ...planners.bucket_sizes import NEGLIGIBLE_BYTES
 from ...planners.cost import BYTES, Cost, CostModel
-from ..graph import Graph, Value
+from ..graph import Graph, Region, Value
 from ..plan import BucketStep, MoveStep, Plan, RegionStep
 from ..rules.rule import Choice
 from ..uses import WHILE
 from .choices import unsplit
 from .freedom import Freedom
 from .greedy import as_advised, choose_greedily
-from .limits import MEMORY_GROWTH, NEGLIGIBLE_BYTES, GrowthLimit, MemoryLimit, resident_bytes
+from .limits import MEMORY_GROWTH, GrowthLimit, MemoryLimit, resident_bytes
 from .network.solve import Work
 from .peaks import Peak, peak_of
 from .prices import Prices
@@ -140,7 +141,9 @@ class _Search:
         self._traffics: dict[Scheduled, Traffic] = {}
         self._gap: float | None = None
         self._peaks: list[Peak] = []
-        self._has_open_loops = any(node.name == WHILE and node.trips is None for node in problem.graph.body.walk())
+        nested = Region([], [node for node in problem.graph.body.nodes if node.regions], [])
+        self._has_regions = bool(nested.nodes)
+        self._has_open_loops = any(node.name == WHILE and node.trips is None for node in nested.walk())
 
     def run(self) -> Planned:
         planner, resident, work = self._planner, self._freedom.resident, 0
@@ -159,7 +162,7 @@ class _Search:
 
     def _traffic(self, scheduled: Scheduled) -> Traffic:
         """It often spares writing the plan. Prices count loops and branches in another way than a plan does."""
-        if self._planner.by_time or any(node.regions for node in self._problem.graph.body.nodes):
+        if self._planner.by_time or self._has_regions:
             return Traffic(expected=scheduled.written_cost.received, least=0)
         if scheduled not in self._traffics:
             self._traffics[scheduled] = traffic_of(self._groups, scheduled.chosen, self._scheduler.prices)
@@ -196,8 +199,8 @@ class _Search:
         elif not planner.by_time:
             self._prices = Prices(planner.model, _COLLECTIVE_SHARE * self._traffic(start).expected)
         effort = planner.effort * (_MACHINE_EFFORT if self._prices.is_for_machine and not is_open else 1)
-        work = Work(effort, is_thorough=is_open, deadline=planner.deadline, most_labels=planner.most_work)
-        work = work._replace(escapes=not is_open and planner.rival_seconds == math.inf)
+        escapes = not is_open and planner.rival_seconds == math.inf
+        work = Work(effort, is_open, escapes=escapes, deadline=planner.deadline, most_labels=planner.most_work)
         largest = math.inf if is_open or planner.budget else self._largest_shard(start.chosen)
         return Sweeper(self._groups, self._prices, self._freedom, work, largest)
 
@@ -232,6 +235,8 @@ class _Search:
             if chosen not in seen:
                 seen.append(chosen)
                 last, before = self._fitted(chosen), best
+                if self._moves_more(last, best):
+                    break
                 is_clear_gain = last.written_cost.received < self._traffic(best).least and not self._limit.excess(last)
                 best = last if is_clear_gain else min(best, last, key=self._outcome)
                 if self._peaks and self._is_hopeless(before, best):
@@ -243,6 +248,13 @@ class _Search:
             memory = self._limit.counted(last).simulation.memory
             self._peaks.append(peak_of(memory, self._problem, last.chosen, self._prices, self._freedom.resident))
         return best
+
+    def _moves_more(self, proposal: Scheduled, best: Scheduled) -> bool:
+        """Whether it loses by its bytes alone to a plan that fits, so that its memory need not be simulated."""
+        if self._planner.by_time or self._limit.excess(best) or self._has_open_loops:
+            return False
+        received = proposal.written_cost.received
+        return received > self._traffic(best).least and received > best.written_cost.received
 
     def _is_hopeless(self, before: Scheduled, after: Scheduled) -> bool:
         """Whether a proposal came no nearer to a budget that is far off, so that only another form can meet it."""
@@ -256,7 +268,7 @@ class _Search:
         if spare is None:
             spare = max(_SPARE_BYTES, (planner.budget or 0) // SPARE_SHARE)
         roomy = schedule(chosen, Arrangement(spare))
-        if not self._limit.excess(roomy) or not roomy.arrangement.spare_bytes or planner.budget is None:
+        if planner.budget is None or not roomy.arrangement.spare_bytes or not self._limit.excess(roomy):
             return roomy
         if self._limit.excess(lean := schedule(chosen, Arrangement(0))):
             return roomy if self._limit.peak(lean) > _HOARDING * self._limit.peak(roomy) else lean

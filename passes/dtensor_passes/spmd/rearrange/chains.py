@@ -56,13 +56,17 @@ def _by_root(region: Region) -> dict[Value, list[Node]]:
     roots, found = dict[Value, Value | None](), defaultdict[Value, list[Node]](list)
     joint = set[Value]()
     for node in region.nodes:
-        inputs = [x for x in inputs_of(node) if not x.depth]
-        large = {root for x in inputs if (root := roots.get(x, x)) and math.prod(root.shape) > _SMALL}
-        if len(large) > 1 or not joint.isdisjoint(inputs):
-            joint.update(x for x in node.results if not large or math.prod(x.shape) <= _SMALL)
+        large, is_joint = list[Value](), False
+        for x in inputs_of(node):
+            is_joint = is_joint or x in joint
+            if not x.depth and (root := roots.get(x, x)) and root not in large and math.prod(root.shape) > _SMALL:
+                large.append(root)
+        if len(large) > 1 or is_joint:
+            joint.update([x for x in node.results if not large or math.prod(x.shape) <= _SMALL])
         elif large and not node.is_result:
-            found[root := next(iter(large))].append(node)
-            roots |= dict.fromkeys(node.results, root)
+            found[large[0]].append(node)
+            for x in node.results:
+                roots[x] = large[0]
         if not large:
             roots |= dict.fromkeys(node.results)
     return found

@@ -71,14 +71,11 @@ class Elimination:
         rest._remove_all(best, rng)
         return rest._completed([0] * len(self._single))
 
-    def labels_by_messages(self) -> list[int]:
-        """Labels that owe nothing to those so far. In the program, a hub stands right after its first neighbour."""
-
-        def place(variable: int) -> float:
-            return min(self._tables[variable]) + 0.5 if variable in self._hubs else variable
-
-        left = sorted((variable for variable in range(len(self._single)) if variable not in self._removed), key=place)
-        found = labels_by_messages(self._single, {variable: self._tables[variable] for variable in left})
+    def labels_by_messages(self) -> list[int] | None:
+        """Labels that owe nothing to those so far, for a network that needs tying. None if it is too large."""
+        left = {variable: tables for variable, tables in enumerate(self._tables) if variable not in self._removed}
+        if (found := labels_by_messages(self._single, left)) is None:
+            return None
         return self._completed([found.get(variable, 0) for variable in range(len(self._single))])
 
     def with_better_hubs(self, best: Labels) -> list[int]:

@@ -17,6 +17,8 @@ _ESTIMATE_ERROR = 1e-4
 """Labels whose price exceeds its estimate by this share have corrected the tables, which are then read again."""
 _SMOOTH_PASSES = 3
 """Where later passes still gain, there are many local minima, and the passes may end in a poor one."""
+_AFTER_ESCAPE = 3
+"""At least so many passes are left for the labels that messages find."""
 _RENTS = [4.0**k for k in range(-3, 6)]
 """Prices of memory to try, in units of the cheapest labels' price over their bytes."""
 
@@ -24,16 +26,13 @@ _RENTS = [4.0**k for k in range(-3, 6)]
 class Effort(NamedTuple):
     """At most this many `passes`, and no more than `patience` idle ones in a row.
 
-    If it `escapes`, labels that come slowly are compared with some that are found in quite another way.
+    If it `escapes`, passes that gain only slowly go on from labels that are found in quite another way.
     """
 
     passes: int
     patience: int
     moves_hubs: bool = False
     escapes: bool = False
-
-
-_AFTER_ESCAPE = Effort(passes=3, patience=1)
 
 
 def minimize(network: Network, effort: Effort, start: Labels | None = None, rents: Array | None = None) -> Labels:
@@ -53,7 +52,7 @@ def minimize(network: Network, effort: Effort, start: Labels | None = None, rent
         return network.price(labels) + paid
 
     best, best_price = start, np.inf if start is None else price(start)
-    is_stale, idle, is_rugged = True, 0, False
+    is_stale, idle = True, 0
     for done in range(effort.passes):
         if is_stale:
             estimates = [weight * table.estimate for _, _, table, weight in terms]
@@ -64,14 +63,15 @@ def minimize(network: Network, effort: Effort, start: Labels | None = None, rent
         estimated = sum([matrix.item(labels[a], labels[b]) for matrix, (a, b, _, _) in zip(estimates, terms)])
         idle = 0 if estimated < best_price * (1 - _LEAST_GAIN) else idle + 1
         if (exact := price(labels)) < best_price:
-            is_rugged |= done >= _SMOOTH_PASSES and not idle
             best, best_price = labels, exact
+            is_rugged = done >= _SMOOTH_PASSES and not idle and not elimination.is_exact
+            if effort.escapes and is_rugged and (other := elimination.labels_by_messages()):
+                rest = Effort(max(_AFTER_ESCAPE, effort.passes - done - 1), max(1, effort.patience // 2))
+                return min(best, minimize(network, rest, other, rents), key=price)
         is_stale = exact > estimated * (1 + _ESTIMATE_ERROR)
         if idle >= effort.patience or (elimination.is_exact and not is_stale):
             break
     assert best is not None
-    if effort.escapes and is_rugged and not elimination.is_exact:
-        best = min(best, minimize(network, _AFTER_ESCAPE, elimination.labels_by_messages(), rents), key=price)
     return min(best, elimination.with_better_hubs(best), key=price) if effort.moves_hubs else best
 
 
