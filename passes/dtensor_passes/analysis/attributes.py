@@ -10,10 +10,12 @@ All values are hashable. An attribute of a kind that has no typed class is given
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from dtensor_dialect._jaxlib import chlo, ir, sdy, stablehlo
 
+_MOST_LISTED = 1 << 22
 _SCALARS = (ir.BoolAttr, ir.IntegerAttr, ir.FloatAttr, ir.FlatSymbolRefAttr)
 _ARRAYS = (
     ir.DenseBoolArrayAttr,
@@ -77,7 +79,7 @@ def _converted(attr: ir.Attribute, known: dict[ir.Attribute, Any]) -> Any:
         return True
     if isinstance(attr, ir.DictAttr):
         return Record({(named := attr[i]).name: plain(named.attr, known) for i in range(len(attr))})
-    if isinstance(attr, ir.DenseIntElementsAttr) and isinstance(attr.type.element_type, ir.IntegerType):
+    if isinstance(attr, ir.DenseIntElementsAttr) and _is_table(attr.type):
         return _nested(tuple(attr), attr.type.shape)
     for kind in _ENUMS:
         if kind.isinstance(attr):
@@ -87,6 +89,13 @@ def _converted(attr: ir.Attribute, known: dict[ir.Attribute, Any]) -> Any:
             fields = (name for name, member in vars(kind).items() if isinstance(member, property))
             return Record({name: plain(getattr(kind(attr), name)) for name in fields})
     return str(attr)
+
+
+def _is_table(type_: ir.Type) -> bool:
+    """Whether the bindings can list its integers. A short text can stand for more of them than memory holds."""
+    element = type_.element_type
+    is_listed = isinstance(element, ir.IntegerType) and element.width in (1, 8, 16, 32, 64)
+    return is_listed and math.prod(filter(None, type_.shape)) <= _MOST_LISTED
 
 
 def _nested(flat: tuple[int, ...], shape: list[int]) -> Any:

@@ -216,7 +216,7 @@ class NodeBuilder:
     ) -> Node:
         node = Node(name, self.cause.source if self.cause else None, list(operands))
         node.is_built, node.calls = True, self.cause.calls if self.cause else ()
-        node.attributes = node.edits = {"$has_tuples": False, **attributes}
+        node.attributes = node.edits = dict(attributes)
         sources = [[x] for x in operands] if name in (WHILE, BARRIER) else [operands] * len(results)
         node.results = [self._value(tensor, node, own) for tensor, own in zip(results, sources)]
         self.nodes.append(node)

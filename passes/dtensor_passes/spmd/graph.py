@@ -13,7 +13,7 @@ import itertools
 import math
 import threading
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -101,12 +101,19 @@ class Value:
 
 
 class Source(NamedTuple):
-    """An op of the input. Its `attributes` are decoded when they are asked for."""
+    """An op of the input."""
 
     number: int
     """Its index in the module's `Originals`."""
     name: str
     attributes: Mapping[str, Any]
+    locate: weakref.WeakMethod[Callable[[int], str | None]] | None = None
+    """Asks the `Originals`, while they exist, for an op's location. That is slow, and only messages need it."""
+
+    @property
+    def location(self) -> str | None:
+        ask = self.locate and self.locate()
+        return ask(self.number) if ask else self.attributes.get("$location")
 
 
 class Node:
@@ -168,7 +175,7 @@ class Node:
     @property
     def location(self) -> str | None:
         """`file:line:col`, if that is known."""
-        return self.source.attributes.get("$location") if self.source else None
+        return self.source.location if self.source else None
 
     def error(self, message: str) -> Error:
         return Error(f"'{self.op_name}' op {message}", self.location)

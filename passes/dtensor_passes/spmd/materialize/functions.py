@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 from dtensor_dialect import hlo_sharding
 from dtensor_dialect._jaxlib import ir, run_native
@@ -67,10 +67,17 @@ def _function(plan: Plan, originals: Originals, wording: Wording, marked: list[P
     function = ir.Operation.create("func.func", [], [], attributes, regions=1, loc=location, ip=False).operation
     fill_function(function, plan.body, originals, wording, locations, marked)
     signature = function.attributes["function_type"].value
-    outputs = signature.results
+    outputs, known = signature.results, dict[Hashable, dict[str, ir.Attribute]]()
+
+    def boundary(copy: Copy, written: ir.DictAttr) -> dict[str, ir.Attribute]:
+        """A model's layers repeat the same few."""
+        if (key := (copy.value.tensor, copy.sharding, written)) not in known:
+            known[key] = _boundary(copy, unannotated(written))
+        return dict(known[key])
+
     for key, copies in (("arg_attrs", plan.body.arguments), ("res_attrs", plan.body.results)):
         old = function.attributes.get(key) or [ir.DictAttr.get({})] * len(copies)
-        new = [_boundary(copy, unannotated(attributes)) for copy, attributes in zip(copies, old)]
+        new = [*map(boundary, copies, old)]
         for attributes, type_ in zip(new, signature.inputs if key == "arg_attrs" else ()):
             alias = getattr(attributes.get("tf.aliasing_output"), "value", -1)
             if not isinstance(alias, int) or alias not in range(len(outputs)) or outputs[alias] != type_:

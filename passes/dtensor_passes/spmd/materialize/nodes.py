@@ -32,10 +32,11 @@ def clone(
     if node.name == "stablehlo.custom_call" and node.attributes["call_target_name"] in cudnn.TARGETS:
         config = cudnn.resized(node.attributes["backend_config"], types[0].shape)
         attrs = attrs | {"backend_config": ir.StringAttr.get(config)}
-    op = originals.op(node)
-    is_bare = node.name.startswith("stablehlo.") and len(op.attributes) == len(node.annotations) and not len(op.regions)
+    op, source = originals.op(node), node.source
+    assert source
+    is_bare = len(source.attributes) == len(node.annotations) and not node.reducers and node.name == source.name
     if is_bare and len(types) == 1:  # as most ops are; building one is quicker than editing a copy
-        return [ir.Operation.create(op.name, types, operands, attrs, loc=op.location, ip=b.ip).result]
+        return [ir.Operation.create(source.name, types, operands, attrs, loc=op.location, ip=b.ip).result]
     op = op.clone(b.ip)
     inputs, outputs, attributes = op.operands, op.results, op.attributes
     for i, x in enumerate(operands):
@@ -73,7 +74,7 @@ def _edits(node: Node) -> dict[str, ir.Attribute]:
 
 
 def _encoded(name: str, data: Any) -> ir.Attribute:
-    """The inverse of `op_attributes.plain`, for the attributes that built nodes have."""
+    """The inverse of `analysis.attributes.plain`, for the attributes that built nodes have."""
     if name == "comparison_direction":
         return ir.Attribute.parse(f"#stablehlo<comparison_direction {data}>")
     if name == "channel_handle":

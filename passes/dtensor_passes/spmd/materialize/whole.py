@@ -107,7 +107,7 @@ def _feed(b: HloOps, originals: Originals, step: WholeStep, operands: list[ir.Va
 
 
 def _clone_with_tuples(b: HloOps, originals: Originals, node: Node, leaves: list[ir.Value]) -> list[ir.Value]:
-    if node.is_built or not node.attributes["$has_tuples"]:
+    if node.is_built or not node.attributes.get("$has_tuples"):
         return clone(b, originals, node, leaves, [originals.type(value.tensor) for value in node.results], {})
     op, left = originals.op(node), iter(leaves)
 

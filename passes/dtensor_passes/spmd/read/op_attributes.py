@@ -1,71 +1,85 @@
-"""An op's attributes as plain Python data, which is all that rules see of them."""
+"""An op's attributes as plain Python data, which is all that rules see of them.
+
+What else they ask of an op stands beside these, under names that start with `$`:
+
+    $is_splat, $splat    whether one real number fills a constant, and which
+    $table               all elements of another constant, if NumPy has their type and they are not too many
+    $literal             a text that is equal for equal constants
+    $has_tuples          whether a call has tuples among its operands or results
+    $regions             an outline of scalar regions, if the node's `reducers` do not say all about them
+    $selector            whether a `select_and_scatter` picks the "Max" or the "Min"
+    $ascends             whether a sort only compares the integers of its first operand, and puts the least first
+    $overwrites          whether a scatter's combiner gives the update
+    $order_decides       whether the order of a reduce's terms decides its result
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+import math
 from typing import Any
 
 import numpy as np
 
 from dtensor_dialect._jaxlib import ir
-from dtensor_dialect.errors import describe_location
 
 from ...analysis.attributes import plain
+from ..rules.known import MAX_ELEMENTS
 from .scalar_regions import ascends, literal, order_decides, outline, overwrites, read_selector
 
-
-def _splat(op: ir.Operation) -> int | float | None:
-    if isinstance(op.result.type.element_type, ir.ComplexType):  # The bindings cannot hand out its attribute.
-        return None
-    attr = op.attributes["value"]
-    return attr.get_splat_value().value if isinstance(attr, ir.DenseElementsAttr) and attr.is_splat else None
+_CONSTANTS = ("stablehlo.constant", "sdy.constant", "arith.constant")
+_NUMPY_TYPES = {"i1", "f16", "f32", "f64", *(f"{kind}{bits}" for kind in ("i", "ui") for bits in (8, 16, 32, 64))}
+_MOST_SPELLED = 64
+"""A constant with more elements gets a number in place of its text."""
 
 
-def _table(op: ir.Operation) -> np.ndarray | None:
-    """The elements of a constant whose type NumPy has."""
-    return np.array(attr) if isinstance(attr := op.attributes["value"], ir.DenseElementsAttr) else None
+class AttributeDecoder:
+    """Converts each different attribute of a module once."""
 
+    def __init__(self) -> None:
+        self._known: dict[ir.Attribute, Any] = {}
+        self._constants: dict[ir.Attribute | str, dict[str, Any]] = {}
+        self._numbered = 0
 
-_DERIVED: dict[str, Callable[[ir.Operation], Any]] = {
-    "splat": _splat,
-    "table": _table,
-    "literal": literal,
-    "is_splat": lambda op: _splat(op) is not None,
-    "location": lambda op: describe_location(op.location),
-    "selector": read_selector,
-    "ascends": ascends,
-    "overwrites": overwrites,
-    "order_decides": order_decides,
-    "regions": outline,
-    "has_tuples": lambda op: any(isinstance(x.type, ir.TupleType) for x in (*op.operands, *op.results)),
-}
-"""What else rules ask of an op, each under its name after a `$`: the one real number that fills a constant, all its
-elements, its text, where the op is, whether a `select_and_scatter` picks the "Max" or the "Min", whether a sort
-ascends, whether a scatter overwrites, whether the order of a reduce's terms decides its result, an outline of its
-scalar regions, and whether a call has tuples."""
-
-
-class OpAttributes(Mapping[str, Any]):
-    """Reads an attribute only when it is asked for. Ops share `known`, so that equal attributes are converted once."""
-
-    __slots__ = ("_known", "_op")
-
-    def __init__(self, op: ir.Operation, known: dict[ir.Attribute, Any]) -> None:
-        self._op, self._known = op, known
-
-    def get(self, name: str, default: Any = None) -> Any:
-        if name.startswith("$"):
-            return _DERIVED[name[1:]](self._op)
-        attr = self._op.attributes.get(name)
-        return default if attr is None else plain(attr, self._known)
-
-    def __getitem__(self, name: str) -> Any:
-        if (found := self.get(name)) is None:
-            raise KeyError(name)
+    def decode(self, op: ir.Operation, name: str) -> dict[str, Any]:
+        attributes, known, found = op.attributes, self._known, dict[str, Any]()
+        for key in attributes if len(attributes) else ():
+            try:
+                attr = attributes[key]
+            except TypeError:  # The bindings cannot hand out dense complex numbers.
+                found["$literal"] = literal(op)
+                found["$is_splat"] = False
+                continue
+            if key == "value" and name in _CONSTANTS:
+                found |= self._constants.get(attr) or self._constants.setdefault(attr, self._constant(attr))
+            else:
+                found[key] = known.get(attr) or plain(attr, known)
+        if name == "stablehlo.custom_call":
+            found["$has_tuples"] = any(isinstance(x.type, ir.TupleType) for x in (*op.operands, *op.results))
         return found
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._op.attributes)
+    def _constant(self, attr: ir.Attribute) -> dict[str, Any]:
+        is_dense = isinstance(attr, ir.DenseElementsAttr)
+        if is_dense and attr.is_splat:
+            return {"$is_splat": True, "$splat": attr.get_splat_value().value, "$literal": str(attr)}
+        count = math.prod(attr.type.shape) if is_dense else 0
+        self._numbered += count > _MOST_SPELLED
+        found = {"$is_splat": False, "$literal": f"constant {self._numbered}" if count > _MOST_SPELLED else str(attr)}
+        if 0 < count <= MAX_ELEMENTS and str(attr.type.element_type) in _NUMPY_TYPES:
+            found["$table"] = np.array(attr)
+        return found
 
-    def __len__(self) -> int:
-        return len(self._op.attributes)
+
+def region_facts(op: ir.Operation, reducers: tuple[str | None, ...]) -> dict[str, Any]:
+    """Of an op whose scalar regions `read_combiners` has made self-contained, and has found to be `reducers`."""
+    if op.name == "stablehlo.select_and_scatter":
+        return {"$regions": outline(op), "$selector": read_selector(op)}
+    if reducers and all(reducers):
+        return {}
+    found: dict[str, Any] = {"$regions": outline(op)}
+    if op.name == "stablehlo.scatter":
+        found["$overwrites"] = overwrites(op)
+    elif op.name == "stablehlo.sort":
+        found["$ascends"] = ascends(op)
+    elif op.name == "stablehlo.reduce":
+        found["$order_decides"] = order_decides(op)
+    return found

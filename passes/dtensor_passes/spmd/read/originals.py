@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
+import weakref
+from collections.abc import Callable
 
 from dtensor_dialect._jaxlib import ir
+from dtensor_dialect.errors import describe_location
 from dtensor_dialect.sharding import Sharding
 
 from ..graph import Graph, Node, Source, Tensor
-from .op_attributes import OpAttributes
-
-
-class _Decoded(dict[ir.Attribute, Any]):
-    """The attributes that were decoded so far. It keeps their module alive, without which an op crashes the process."""
-
-    def __init__(self, module: ir.Operation) -> None:
-        self.module = module
+from .op_attributes import AttributeDecoder
 
 
 class Originals:
@@ -25,13 +20,18 @@ class Originals:
         self.module = module
         """The working copy, which owns the ops."""
         self._ops: list[ir.Operation] = []
-        self._decoded = _Decoded(module)
+        self._decoder = AttributeDecoder()
+        self._locate = weakref.WeakMethod[Callable[[int], str | None]](self._describe_location)
         self._shards: dict[tuple[Tensor, Sharding], ir.Type] = {}
         self._elements: dict[str, ir.Type] = {}
 
     def add(self, op: ir.Operation) -> Source:
         self._ops.append(op)
-        return Source(len(self._ops) - 1, op.name, OpAttributes(op, self._decoded))
+        name = op.name
+        return Source(len(self._ops) - 1, name, self._decoder.decode(op, name), self._locate)
+
+    def _describe_location(self, number: int) -> str | None:
+        return describe_location(self._ops[number].location)
 
     def op(self, node: Node) -> ir.Operation:
         """The op that a node which is not built stands for."""

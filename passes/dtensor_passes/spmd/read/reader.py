@@ -20,6 +20,7 @@ from ..rules.elementwise import aligned
 from ..rules.placement import PLACEMENTS, goes_to_host
 from .annotations import HLO, SDY, WRITTEN, Annotation, unspecified_dims
 from .manual_regions import ENTER, LEAVE, border
+from .op_attributes import region_facts
 from .prepare import BROADCAST, Prepared, is_disguised_broadcast
 from .scalar_regions import read_combiners
 from .signature import Signature
@@ -106,14 +107,22 @@ class Reader:
                 results = special(self, op, operands, scope) if special else self._plain(op, operands)
             except ValueError as error:
                 raise op_error(op, str(error)) from None
-            outputs = op.results
-            for i, result in enumerate(results):
-                scope[outputs[i]] = result
+            if len(results) == 1:  # as with most ops, and quicker
+                scope[op.result] = results[0]
+            else:
+                scope.update(zip(op.results, results))
         self._depth -= 1
         return [scope[value] for value in ops[-1].operands]
 
     def _plain(self, op: ir.Operation, operands: list[Tree]) -> list[Tree]:
         source = self._source(op)
+        reducers: tuple[str | None, ...] = ()
+        if len(op.regions):
+            if op not in self._combiners:
+                self._combiners[op] = read_combiners(op)
+            reducers = self._combiners[op]
+            if facts := region_facts(op, reducers):
+                source = source._replace(attributes={**source.attributes, **facts})
         name = source.name
         node = Node("stablehlo.constant" if name in ("sdy.constant", "arith.constant") else name, source, operands)
         if name == "stablehlo.custom_call":
@@ -121,28 +130,24 @@ class Reader:
             node.operands, node.results = flatten(operands), flatten(trees)
         else:
             trees = node.results = [self._value(type_, node) for type_ in op.results.types]
-        if len(op.regions):
-            if op not in self._combiners:
-                self._combiners[op] = read_combiners(op)
-            node.reducers = self._combiners[op]
-        self._annotate(op, node)
+        node.reducers = reducers
+        if source.attributes:
+            self._annotate(op, node)
         if name == "stablehlo.reshape" and is_disguised_broadcast(op, operands[0].shape, trees[0].shape):
             node.name, node.annotations = "stablehlo.broadcast_in_dim", (*node.annotations, BROADCAST)
-        if not has_rule(name) and "sdy.sharding_rule" in op.attributes:
+        if not has_rule(name) and "sdy.sharding_rule" in source.attributes:
             node.annotations += ("sdy.sharding_rule",)
         self._add(node)
         return trees
 
     def _annotate(self, op: ir.Operation, node: Node) -> None:
-        attributes, results = op.attributes, node.results
-        name, attr = SDY, attributes.get(SDY)
-        if attr is None:
-            name, attr = HLO, attributes.get(HLO)
-            if attr is None:
-                return
+        attributes, results = node.attributes, node.results
+        name = SDY if SDY in attributes else HLO
+        if name not in attributes:
+            return
         binds = name == HLO or WRITTEN in attributes
         node.annotations = tuple(n for n in (HLO, SDY, WRITTEN) if n in attributes) if binds else (SDY,)
-        found = self.annotations.read(attr, _ranks(results) or (-1,), self.manual)
+        found = self.annotations.read(op.attributes[name], _ranks(results) or (-1,), self.manual)
         for value, annotation in zip(results, found):
             if annotation and binds:
                 value.bind(annotation.sharding)

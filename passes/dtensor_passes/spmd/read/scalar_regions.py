@@ -79,8 +79,8 @@ def outline(parent: ir.Operation) -> Hashable:
     def line(op: ir.Operation) -> Hashable:
         if op.name.endswith(".constant"):
             return literal(op)
-        attributes = tuple((name, op.attributes[name]) for name in op.attributes)
-        return op.name, attributes, tuple(numbers.get(x, x) for x in op.operands), tuple(op.results.types)
+        attributes = tuple((name, str(op.attributes[name])) for name in op.attributes)
+        return op.name, attributes, tuple(numbers[x] for x in op.operands), tuple(map(str, op.results.types))
 
     return tuple(map(line, ops[:-1]))
 

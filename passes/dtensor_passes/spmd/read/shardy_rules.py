@@ -8,11 +8,11 @@ from dtensor_dialect._jaxlib import ir, sdy
 from dtensor_dialect.errors import op_error
 from dtensor_dialect.sharding import Shape
 
+from ...analysis.attributes import plain_attributes
 from ...planners.factors import Factors, FactorTable, factors_text
 from ..rules import has_rule, is_opaque
 from ..rules.custom import Registered, batch_factors
 from ..rules.ragged import ragged_dot_rule
-from .op_attributes import OpAttributes
 from .tensors import tensor_of
 
 _RULE = "sdy.sharding_rule"
@@ -31,7 +31,7 @@ def _attach_rule(op: ir.Operation) -> None:
     types = [x.type for x in (*op.operands, *op.results)]
     registered, written = None, None
     if is_opaque(op.name):
-        registered, written = Registered.of(op.name, OpAttributes(op, {})), op.attributes.get(_RULE)
+        registered, written = Registered.of(op.name, plain_attributes(op, {})), op.attributes.get(_RULE)
     if not registered and written is not None and sdy.OpShardingRuleAttr.isinstance(written):
         own = sdy.OpShardingRuleAttr(written)
         sets = own.reduction_factors, own.need_replication_factors, own.permutation_factors
@@ -51,7 +51,7 @@ def _attach_rule(op: ir.Operation) -> None:
 
 def _built_in(op: ir.Operation, operands: list[Shape], results: list[Shape]) -> Factors | None:
     """The other ops of CHLO and MHLO that are kept are elementwise, but for the last dimension of `top_k`."""
-    attributes, shapes = OpAttributes(op, {}), operands + results
+    attributes, shapes = plain_attributes(op, {}), operands + results
     if op.name == "chlo.ragged_dot":
         return ragged_dot_rule(attributes["ragged_dot_dimension_numbers"], shapes)
     if is_opaque(op.name) and op.name != "mhlo.copy":

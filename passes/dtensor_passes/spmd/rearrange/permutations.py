@@ -32,7 +32,7 @@ class Permutation:
         if node.name == _SORT and _is_count(node.operands[node.results.index(value)]):
             if node is self.sort:
                 return False
-            found = self.is_inverse(node.operands[0]) if node.attributes["$ascends"] else None
+            found = self.is_inverse(node.operands[0]) if node.attributes.get("$ascends") else None
         elif node.name == _SCATTER and len(node.operands) == 3 and _is_count(node.operands[2]):
             found = self.is_inverse(node.operands[1]) if node.attributes["$overwrites"] else None
         else:
@@ -55,7 +55,7 @@ class Permutation:
     def is_counted_by(self, sizes: Value) -> bool:
         """Whether the keys ascend, and `sizes[i]` is how many are `i`, with the negative ones counted as 0."""
         *_, sizes = origins(sizes)
-        if not self.sort.attributes["$ascends"] or (counted := _counted(sizes)) is None:
+        if not self.sort.attributes.get("$ascends") or (counted := _counted(sizes)) is None:
             return False
         *_, keys = origins(self.sort.operands[0])
         *_, counted = origins(counted, wrapping=True)

@@ -21,7 +21,7 @@ from .rule import Choice, Rule, can_contract
 _MARKERS = ("Sharding", "SPMDFullToShardShape", "SPMDShardToFullShape")
 _FACTORIZATIONS = ("Eigh", "Qr", "ProductOfElementaryHouseholderReflectors", "LuDecomposition")
 """XLA's own, which JAX calls on TPUs. They take a batch of matrices, and do not say so as LAPACK's calls do."""
-_ANNOTATIONS = ("sdy.", "dtensor.", "mhlo.sharding")
+_ANNOTATIONS = ("sdy.", "dtensor.", "mhlo.sharding", "$")
 
 
 @dataclass(frozen=True)
@@ -162,7 +162,7 @@ def custom_call(node: Node) -> list[Rule]:
     attributes = node.attributes
     if node.owner is not None or attributes.get("call_target_name") == "CustomSPMDPartitioning":
         return []
-    if attributes["$has_tuples"] or attributes.get("called_computations"):
+    if attributes.get("$has_tuples") or attributes.get("called_computations"):
         return []
     if registered := Registered.of(node.name, attributes):
         return _registered_rules(node, registered)

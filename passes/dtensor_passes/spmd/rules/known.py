@@ -11,7 +11,7 @@ import numpy as np
 from ..graph import COPY, Node, Value
 from ..uses import BARRIER, moved_operands
 
-_MAX_ELEMENTS, _MAX_DEPTH, _MAX_DOUBT = 1 << 20, 32, 2
+MAX_ELEMENTS, _MAX_DEPTH, _MAX_DOUBT = 1 << 20, 32, 2
 _FLOATS = {"f32": np.float32, "f64": np.float64}
 _COMPARISONS = {
     "EQ": np.equal,
@@ -53,7 +53,7 @@ class _UnknownError(Exception):
     pass
 
 
-def known_bounds(value: Value, most: int = _MAX_ELEMENTS) -> _Bounds | None:
+def known_bounds(value: Value, most: int = MAX_ELEMENTS) -> _Bounds | None:
     """The least and the most that each element of a tensor of integers can be. No tensor of over `most` is computed."""
     try:
         with np.errstate(all="ignore"):
@@ -62,7 +62,7 @@ def known_bounds(value: Value, most: int = _MAX_ELEMENTS) -> _Bounds | None:
         return None
 
 
-def known_integers(value: Value, most: int = _MAX_ELEMENTS) -> np.ndarray | None:
+def known_integers(value: Value, most: int = MAX_ELEMENTS) -> np.ndarray | None:
     """The elements of a tensor of integers, if every back end would compute the same."""
     bounds = known_bounds(value, most)
     return bounds.low if bounds and np.array_equal(*bounds) else None
