@@ -68,6 +68,16 @@ def test_heads_along_one_axis_and_a_ring_along_the_other():
     assert set(re.findall(r"@causal_attend\(.* : \((tensor<\w+>)", text)) == {"tensor<1x16x2x4xf32>"}
 
 
+@pytest.mark.parametrize(("name", "queries"), [("causal_attend", 64), ("attend", 1)], ids=["ring", "split keys"])
+def test_a_query_that_sees_no_key_has_what_the_kernel_gives(name, queries):
+    """This kernel gives NaN, and a log-sum-exp of minus infinity."""
+
+    def masked(q, k, v, _):
+        return kernel(name, q, k, v, jnp.arange(queries)[None] % 3, jnp.arange(64)[None] % 2 + 1)
+
+    assert assert_as_whole(masked, arguments(queries, 64)) & {"collective_permute", "all_reduce"}
+
+
 def test_a_ring_of_fewer_queries_than_keys():
     assert "collective_permute" in assert_as_whole(step("attend", True), arguments(16, 32))
 

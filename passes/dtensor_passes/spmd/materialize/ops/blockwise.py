@@ -45,16 +45,15 @@ class _Softmax:
     """Merges the results of blocks, as flash attention does.
 
     A *total* is a list: a weighted sum for each mean, the sum of the weights, and `top`. A block's weight is the
-    exponential of its log-sum-exp less `top`, so the largest weight is 1, unless a mask hides the whole row.
+    exponential of its log-sum-exp less `top`, so the largest weight is 1. If a mask hides the whole row, all weights
+    are 1, and the row has what the kernel gives for such a row.
     """
 
     def __init__(self, b: HloOps, rule: BlockRule) -> None:
         self._b, self._dims = b, rule.results
 
     def top(self, parts: Sequence[ir.Value]) -> ir.Value:
-        logs = _wide(self._b, parts[-1])
-        lowest = float(np.finfo(f"float{element_of(logs).width}").min)
-        return self._b.like("maximum", logs, self._b.fill(shape_of(logs), element_of(logs), lowest))
+        return _wide(self._b, parts[-1])
 
     def weighted(self, parts: Sequence[ir.Value], top: ir.Value) -> list[ir.Value]:
         """The total of one block."""
@@ -72,11 +71,13 @@ class _Softmax:
     def finished(self, total: Sequence[ir.Value]) -> list[ir.Value]:
         b, (*sums, weight, top) = self._b, total
         one = b.fill(shape_of(weight), element_of(weight), 1)
-        means = self._scaled(sums, b.like("divide", one, b.like("maximum", weight, one)))
+        means = self._scaled(sums, b.like("divide", one, weight))
         return [*means, b.like("add", top, b.like("log", weight))]
 
     def _weight(self, logs: ir.Value, top: ir.Value) -> ir.Value:
-        return self._b.like("exponential", self._b.like("subtract", logs, top))
+        b = self._b
+        one = b.fill(shape_of(top), element_of(top), 1)
+        return b.select(b.compare("EQ", logs, top), one, b.like("exponential", b.like("subtract", logs, top)))
 
     def _scaled(self, means: Sequence[ir.Value], scale: ir.Value) -> list[ir.Value]:
         """A mean of no weight counts as zero, although a kernel may give NaN for it."""
