@@ -41,12 +41,13 @@ def grouped_products(d, x):
     return lax.ragged_dot_general(rows, d.new((len(rows), 2)), sizes, numbers)
 
 
-@listed_in(LAST, 1)
+@listed_in(LAST, 3)
 def sorted_experts(d, x):
     """With so many rows, and so large matrices, that the rows may be dealt into slots."""
     devices = d.setting.devices
-    if devices > 8 or d.dtype.name != "float32":
+    if devices > 8 or d.dtype.name != "float32" or d.platform:
         return x
+    d.platform = "tpu"  # For CPUs, JAX writes dense products.
     k, experts, width = d.int(1, 2), devices * d.int(1, 2), d.pick(2, 160, 160, 161)
     rows = 2 * devices * (32 * devices + d.int(0, 3))
     chosen, ways = _choices(d, rows, experts + d.int(0, 1)) - d.pick(0, 0, 1), [d.int(0, 2) for _ in range(4)]

@@ -183,8 +183,8 @@ def ragged_dot_rule(numbers: Mapping[str, Any], shapes: Sequence[Shape]) -> Ragg
 @rules_for("chlo.ragged_dot", "ragged_dot_dimension_numbers")
 def ragged_dot(node: Node) -> list[Rule]:
     """As a dot, and it stays one grouped product. Where the ragged dimension or the groups are split, each device cuts
-    the groups' sizes down to its own part. Where the same axes split both, the matrices
-    [hop between neighbours](#experts)."""
+    the groups' sizes down to its own part. Where the same axes split both, the matrices hop between neighbours.
+    Rows that were sorted for it are [sent to their experts](#sorted-routing) instead."""
     shapes = [value.shape for value in node.operands + node.results]
     rule = ragged_dot_rule(node.attributes["ragged_dot_dimension_numbers"], shapes)
     if not can_contract(node):
