@@ -35,6 +35,7 @@ def flattened(d, x):
         lambda: total(rows * d.new((12, *x.shape[2:]))[d.known_indices(x.shape[:2], 12).ravel()], (0,)),
         lambda: total(jnp.concatenate([rows, other, d.new((3, *x.shape[2:]))]) * 2, (0,)),
         lambda: (rows.argmax(0), total(rows, (0,))),
+        lambda: lax.top_k(d.new((2, d.size(), 16 * d.setting.devices)).reshape(2, -1).astype("f4") * 2, d.int(1, 2)),
         lambda: (rows + 1).reshape(x.shape[1], x.shape[0], *x.shape[2:]),
     )()
 

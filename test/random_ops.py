@@ -264,6 +264,7 @@ def sort(d, x):
         lambda: [lax.slice_in_dim(result, 0, k, axis=dim) for result in results],
         lambda: [lax.slice_in_dim(result, -k, None, d.int(1, 2), dim) for result in results],
         lambda: lax.index_in_dim(results[-1], -k, dim),
+        lambda: [lax.slice_in_dim(d.pick(*results), *end, axis=dim) for end in ((0, 1 + k // 3), (-1 - k // 4, None))],
         lambda: lax.top_k(d.pick(keys, jnp.where(x > 0, x.astype(jnp.float32), -np.inf)), d.int(1, x.shape[-1]))[1],
         lambda: lax.top_k(keys, d.int(1, x.shape[-1])),
     )()

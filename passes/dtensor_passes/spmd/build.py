@@ -257,9 +257,11 @@ class GraphBuilder(NodeBuilder):
         """An entry of a table of i32."""
         if len(set(table)) == 1:
             return self.index(table[0])
-        attributes = {"$is_splat": False, "$table": tuple(table)}
-        (whole,) = self.node("stablehlo.constant", [], [Tensor.of((len(table),), I32)], attributes)
-        return self.reshape(self.block(whole, [position], (1,)), ())
+        return self.reshape(self.block(self.table(table), [position], (1,)), ())
+
+    def table(self, numbers: Sequence[int]) -> Value:
+        attributes = {"$is_splat": False, "$table": tuple(numbers)}
+        return self.node("stablehlo.constant", [], [Tensor.of((len(numbers),), I32)], attributes)[0]
 
     def iota(self, tensor: Tensor, dim: int) -> Value:
         return self.op("iota", tensor, iota_dimension=dim)

@@ -18,6 +18,7 @@ from ...planners.window import ceil_div
 from ..graph import Node, Region, Tensor, Value, prune
 from ..loop_state import simplify_state
 from ..restructure.scans import Carried, Scan, Stack, scan_in_chunks
+from ..restructure.trip_indices import TripIndices
 from ..uses import WHILE, defined_by, depending_on, inputs_of, is_pure, with_inner
 from .editor import Editor
 from .row_writes import write_by_updates
@@ -62,6 +63,12 @@ def _spread_or_keep(b: Editor, loop: Node, spread: set[Value]) -> None:
         b.keep(loop)
         return
     made = _spread(b, scan, axes)
+    for (
+        stack
+    ) in scan.writes:  # JAX saves the trips' offsets for the gradient's loop, which must know them to be spread.
+        if stack.whole.tensor.dtype.is_integer and (offsets := TripIndices(scan.loop).series(stack.layer)) is not None:
+            table = b.table(offsets[:: -1 if scan.layers.backward else 1].tolist())
+            made[stack.whole] = b.convert(table, stack.whole.tensor.dtype)
     spread |= {made[stack.whole] for stack in scan.writes}
     for old, new in zip(loop.results, plain.results):
         b.replace(old, made.get(new, new))

@@ -3,19 +3,23 @@
     a b | c d
     e f | g h        a b c d | e f g h  needs an exchange,  and  a b e f | c d g h  does not
 
-That holds if the flat dimension is only ever reduced, counted or given its old shape again.
+That holds if the flat dimension is only ever reduced, counted or given its old shape again. A top-k gives it a shape of
+rows again, and takes the largest of each row first, so that ties still go to the lower index.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 
 from dtensor_dialect import axes as ax
 from dtensor_dialect.axes import Axes
 from dtensor_dialect.sharding import Shape
 
-from ..graph import Node, Value
+from ...planners.dtypes import I32
+from ..graph import Node, Tensor, Value
 from ..rules.reshape import groups_of
+from ..rules.sort import TopKRule
 from .editor import Editor, advised
 from .threads import follow
 
@@ -36,7 +40,7 @@ def flatten_by_tiles(b: Editor) -> None:
             if not (thread := follow(flat, dim, loops=loops)):
                 continue
             followed.update(thread.dims.items())
-            ends = [(end, value) for end, value in thread.ends if end and _merged(end, value, thread.dims) == sizes]
+            ends = [(end, x) for end, x in thread.ends if end and _can_end(end, x, thread.dims[x], sizes, axes)]
             if len(ends) == len(thread.ends) == len(dict(ends)) and b.are_untouched(dict(ends)):
                 for end, value in ends:
                     b.edits[end] = functools.partial(_reshape_by_tiles, b, end, value, thread.dims[value], sizes, axes)
@@ -52,13 +56,14 @@ def _has_scattered_tiles(sizes: Shape, axes: tuple[Axes, ...]) -> bool:
     return any(axes[first + 1 :]) and all(size % count == 0 for size, count in zip(sizes, counts))
 
 
-def _merged(node: Node, flat: Value, dims: dict[Value, int]) -> Shape | None:
-    """If the node is a reshape, the sizes of the dimensions on its other side that make up the flat one."""
+def _can_end(node: Node, flat: Value, dim: int, sizes: Shape, axes: tuple[Axes, ...]) -> bool:
+    """Whether it is a reshape from or to the merged dimensions, or a top-k with few winners for the rows' length."""
+    if node.rules and isinstance(rule := node.rules[0], TopKRule) and flat is node.operands[0]:
+        return dim == rule.dim and not rule.whole and 2 * rule.k * ax.count(axes[-1]) ** 2 <= sizes[-1]
     if node.name != "stablehlo.reshape" or 0 in flat.shape:
-        return None
+        return False
     other = node.results[0] if flat is node.operands[0] else node.operands[0]
-    groups = dict(groups_of(flat.shape, other.shape))
-    return tuple(other.shape[d] for d in groups.get((dims[flat],), ()))
+    return tuple(other.shape[d] for d in dict(groups_of(flat.shape, other.shape)).get((dim,), ())) == sizes
 
 
 def _reshape_by_tiles(b: Editor, node: Node, flat: Value, dim: int, sizes: Shape, axes: tuple[Axes, ...]) -> None:
@@ -69,5 +74,19 @@ def _reshape_by_tiles(b: Editor, node: Node, flat: Value, dim: int, sizes: Shape
         paired, order = [paired[i] for i in order], [order.index(i) for i in range(len(order))]
     x = b.reshape(b.get(node.operands[0]), (*flat.shape[:dim], *paired, *flat.shape[dim + 1 :]))
     order = [*range(dim), *(dim + i for i in order), *range(dim + len(order), len(x.shape))]
-    (result,) = b.copy(node, [b.transpose(x, order)])
-    b.replace(node.results[0], result)
+    x = b.transpose(x, order)
+    if node.name == "stablehlo.reshape":
+        results = b.copy(node, [x])
+    else:
+        results = _top_k_by_rows(b, node, b.reshape(x, (*flat.shape[:dim], *sizes)))
+    for old, new in zip(node.results, results):
+        b.replace(old, new)
+
+
+def _top_k_by_rows(b: Editor, node: Node, grid: Value) -> list[Value]:
+    *batch, k = node.results[0].shape
+    shape, flat = (*grid.shape[:-1], k), (*batch, math.prod(grid.shape[len(batch) : -1]) * k)
+    values, columns = b.node("chlo.top_k", [grid], [grid.tensor.with_shape(shape), Tensor.of(shape, I32)], {"k": k})
+    values, winners = b.node("chlo.top_k", [b.reshape(values, flat)], [x.tensor for x in node.results], {"k": k})
+    starts = b.like("multiply", b.like("divide", winners, k), grid.shape[-1])
+    return [values, b.like("add", starts, b.take(b.reshape(columns, flat), winners))]

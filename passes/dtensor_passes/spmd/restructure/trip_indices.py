@@ -54,13 +54,13 @@ class TripIndices:
 
     def runs_backward(self, index: Value, step: int = 1) -> bool | None:
         """Whether the index counts the trips down to 0 in such steps, or up from it. None if it does neither."""
-        series = self._series(index, _MAX_DEPTH)
+        series = self.series(index)
         for backward, expected in enumerate((np.arange(self.trips), np.arange(self.trips)[::-1])):
             if series is not None and (series == step * expected).all():
                 return bool(backward)
         return None
 
-    def _series(self, value: Value, depth: int) -> np.ndarray | None:
+    def series(self, value: Value, depth: int = _MAX_DEPTH) -> np.ndarray | None:
         """The value in each trip."""
         if value not in self._known:
             self._known[value] = self._computed(value, depth) if depth and value.shape in ((), (1,)) else None
@@ -73,12 +73,12 @@ class TripIndices:
         if (number := splat_of(value)) is not None:
             return _fitting(value, np.full(self.trips, number))
         if node.name == "stablehlo.dynamic_slice" and value.shape:  # as in a scan over `arange`
-            table, index = known_integers(node.operands[0]), self._series(node.operands[1], depth - 1)
+            table, index = known_integers(node.operands[0]), self.series(node.operands[1], depth - 1)
             return None if table is None or index is None else _fitting(value, table.take(index, mode="clip"))
         function = _FUNCTIONS.get(node.name)
         if node.name == "stablehlo.compare":
             function = _COMPARISONS.get(node.attributes["comparison_direction"])
-        operands = [self._series(operand, depth - 1) for operand in node.operands] if function else []
+        operands = [self.series(operand, depth - 1) for operand in node.operands] if function else []
         if function is None or any(operand is None for operand in operands):
             return None
         return _fitting(value, function(*operands))

@@ -34,8 +34,8 @@ def _others(node: Node, dim: int, split_operands: bool) -> tuple[Shape, tuple[Di
 
 @rules_for("sort", "dimension")
 def sort(node: Node) -> list[Rule]:
-    """The other dimensions. A sharded sort dimension moves onto another, or is gathered; if only the first or last k
-    elements are used, each device sends just its own k. That holds for a descending sort too."""
+    """The other dimensions. A sharded sort dimension moves onto another, or is gathered; if only k elements at its ends
+    are used, each device sends just its own k. That holds for a descending sort too."""
     return [Rule(*_others(node, _sort_dim(node), False), whole=frozenset([_sort_dim(node)]))]
 
 
@@ -57,7 +57,8 @@ class TournamentRule(Rule):
 class CutSortRule(TournamentRule):
     """Of a sort whose results were shortened to k elements."""
 
-    keeps_last: bool
+    last: int
+    """How many of them are the last ones. The others are the first."""
     reverses: bool
     """Whether the operands are reversed along `dim` before they are sorted."""
 
@@ -67,7 +68,7 @@ class TopKRule(TournamentRule):
 
 
 def cut_sorts(body: Region, book: RuleBook) -> None:
-    """Shortens the results of each sort of which only the first or only the last elements are used."""
+    """Shortens the results of each sort of which only some first and last elements are used."""
     sorts = [node for node in body.walk() if node.name == "stablehlo.sort" and 0 not in node.operands[0].shape]
     users = _users_in(body) if sorts else {}
     for node in sorts:
@@ -77,9 +78,9 @@ def cut_sorts(body: Region, book: RuleBook) -> None:
         if any(user is None or not user.rules for _, user in cuts):
             continue
         readers = [(value, user) for value, user in cuts if user and 0 not in user.results[0].shape]
-        places = [size - 1 - i if flipped[value] else i for value, user in readers for i in _ends(value, user, dim)]
-        first, last = max(places, default=size) + 1, size - min(places, default=0)
-        if (k := min(first, last)) >= size:
+        spans = [(flipped[value], span) for value, user in readers for span in _spans(value, user, dim)]
+        gap = _widest_gap([_mirrored(span, size) if is_flipped else span for is_flipped, span in spans], size)
+        if not 0 < (k := size - len(gap)) < size:
             continue
         for value in flipped:
             value.tensor = value.tensor.with_shape((*value.shape[:dim], k, *value.shape[dim + 1 :]))
@@ -93,9 +94,10 @@ def cut_sorts(body: Region, book: RuleBook) -> None:
         )
         if reverses:
             node.operands = [source.operands[0] for source in sources]
-        rule = CutSortRule(*_others(node, dim, True), dim=dim, k=k, keeps_last=last < first, reverses=reverses)
+        even = frozenset([dim] if gap.start and gap.stop < size else ())  # Padding would have to go between the ends.
+        rule = CutSortRule(*_others(node, dim, True), even=even, dim=dim, k=k, last=size - gap.stop, reverses=reverses)
         node.rules = book.shared(node, [rule])
-        dropped = {value: size - k if is_flipped != rule.keeps_last else 0 for value, is_flipped in flipped.items()}
+        dropped = {value: _mirrored(gap, size) if is_flipped else gap for value, is_flipped in flipped.items()}
         for user in dict.fromkeys(user for _, user in readers):
             _read_shortened(user, dim, dropped, book)
 
@@ -131,20 +133,31 @@ def _is_unary(node: Node) -> bool:
     return is_pointwise and node.operands[0].shape == node.results[0].shape
 
 
-def _ends(value: Value, user: Node, dim: int) -> list[int]:
-    """The first and the last position along `dim` of each part of the value that the op reads."""
+def _spans(value: Value, user: Node, dim: int) -> list[range]:
+    """The stretch along `dim` of each part of the value that the op reads."""
     if not isinstance(rule := user.rules[0], SpliceRule):
-        return [0, value.shape[dim] - 1]
+        return [range(value.shape[dim])]
     spans = [piece.spans[dim] for piece in rule.pieces if user.operands[piece.operand] is value]
-    return [span.start + steps * span.stride for span in spans for steps in (0, span.length - 1)]
+    return [range(span.start, span.start + (span.length - 1) * span.stride + 1) for span in spans]
 
 
-def _read_shortened(user: Node, dim: int, dropped: Mapping[Value, int], book: RuleBook) -> None:
-    """Gives a splice the rule for operands that have lost this many elements at the start of `dim`."""
+def _mirrored(span: range, size: int) -> range:
+    return range(size - span.stop, size - span.start)
+
+
+def _widest_gap(spans: list[range], size: int) -> range:
+    starts = [0, *(span.stop for span in spans)]
+    gaps = (range(start, min([size, *(span.start for span in spans if span.stop > start)])) for start in starts)
+    return max(gaps, key=len)
+
+
+def _read_shortened(user: Node, dim: int, dropped: Mapping[Value, range], book: RuleBook) -> None:
+    """Gives a splice the rule for operands that have lost these elements along `dim`."""
     rule, pieces = user.rules[0], []
     assert isinstance(rule, SpliceRule)
     for operand, spans in rule.pieces:
-        span = spans[dim]._replace(start=spans[dim].start - dropped.get(user.operands[operand], 0))
+        span, gap = spans[dim], dropped.get(user.operands[operand], range(0))
+        span = span._replace(start=span.start - len(gap)) if span.start >= gap.stop else span
         pieces.append(Piece(operand, (*spans[:dim], span, *spans[dim + 1 :])))
     if tuple(pieces) != rule.pieces:
         user.name = "splice"

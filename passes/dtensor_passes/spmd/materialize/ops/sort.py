@@ -32,7 +32,7 @@ def emit_cut_sort(site: Site, rule: CutSortRule) -> Sequence[ir.Value]:
     sent, values = shape_of(values[0])[dim], [turned(site.gather(turned(x), axes, dim, "sorts")) for x in values]
     if is_uneven:
         flags = np.arange(sent) < rule.sizes[dim] - shape[dim] * np.arange(tiles)[:, None]
-        flags = flags[:: -1 if rule.reverses else 1, :: -1 if rule.keeps_last else 1]
+        flags = flags[:: -1 if rule.reverses else 1, :: -1 if rule.last else 1]
         line = b.op("constant", [flags.size], b.i32, value=ir.DenseElementsAttr.get(flags.astype(np.int32).flatten()))
         real = b.broadcast(b.compare("NE", line, b.index(0)), shape_of(values[0]), [dim])
     return _sorted(site, rule, values, real)
@@ -42,9 +42,11 @@ def _sorted(site: Site, rule: CutSortRule, values: list[ir.Value], real: ir.Valu
     """The k that are kept. Elements that are not `real` go to the other end."""
     results, size = site.clone(values, shape_of(values[0])), shape_of(values[0])[rule.dim]
     if real is not None:
-        results = _real_apart(site.b, results[0].owner.operation, real, rule.keeps_last)
-    k = min(size, rule.k)
-    return [part(site.b, x, rule.dim, size - k if rule.keeps_last else 0, k) for x in results]
+        results = _real_apart(site.b, results[0].owner.operation, real, rule.last > 0)
+    if size <= rule.k:
+        return results
+    ends = [(start, length) for start, length in ((0, rule.k - rule.last), (size - rule.last, rule.last)) if length]
+    return [site.b.concatenate([part(site.b, x, rule.dim, *end) for end in ends], rule.dim) for x in results]
 
 
 def _real_apart(b: HloOps, sort: ir.Operation, real: ir.Value, come_last: bool) -> list[ir.Value]:
