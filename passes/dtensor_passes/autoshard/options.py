@@ -26,6 +26,7 @@ class ShardingPlan:
     annotation that whole axes of `mesh` cannot spell. `gap` is None if the search finished, and
     otherwise the fraction of the time that a better plan might save. `parallelism` says what the axes do, such as
     "data 4 × stage 8 × model 8, 64 micro-batches", and `runners_up` why the next best layouts lost.
+    `kernels` names those that have no rule, or whose work is not known.
     """
 
     module: ir.Module = field(repr=False)
@@ -41,13 +42,15 @@ class ShardingPlan:
     microbatches: int | None = None
     runners_up: tuple[str, ...] = ()
     record: PlanRecord | None = field(default=None, repr=False)
+    kernels: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         mesh = ",".join(f"{name}:{size}" for name, size in self.mesh.items())
         time = "" if self.topology is None else f"{self.seconds:.3g} s on {self.topology}, "
         figures = f"{time}{self.bytes_per_device} bytes received and a peak of {self.peak_bytes} bytes"
         lines = [f"mesh {mesh}: a step is predicted to take {figures} per device", f"  plan: {self.parallelism}"]
-        return "\n".join(lines + [f"  runner-up: {words}" for words in self.runners_up])
+        lines += [f"  runner-up: {words}" for words in self.runners_up]
+        return "\n".join(lines + [f"  kernel: {words}" for words in self.kernels])
 
 
 @dataclass(frozen=True)

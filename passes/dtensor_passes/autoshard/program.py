@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+from dataclasses import replace
+
 from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.errors import Error
 from dtensor_dialect.sdy_sharding import SdyMesh
@@ -15,12 +18,14 @@ from ..spmd.read.planned_modules import attach_plan, read_open
 from ..spmd.read.prepare import prepare
 from ..spmd.record import PlanRecord
 from ..spmd.restructure.forms import Form
+from ..spmd.transcript import Transcript
 from .annotate import annotate
 from .attempts import Attempt
 from .layouts import MeshLayout
 from .options import ShardingOptions, ShardingPlan, Spec
 from .search import LayoutSearch
 from .source import annotated_ops, kept_source, on_mesh, unplanned
+from .summary import unknown_kernels
 
 
 def plan_module(module: ir.Module, options: ShardingOptions) -> ShardingPlan:
@@ -36,8 +41,10 @@ def plan_module(module: ir.Module, options: ShardingOptions) -> ShardingPlan:
         originals[graph.function] = its_originals
         return graph
 
-    best = search.best(read)
+    read_plain = functools.cache(functools.partial(read, plain=True))
+    best = search.best(lambda mesh, plain: read_plain(mesh) if plain else read(mesh, plain))
     record = PlanRecord.of(best.planned, best.layout.mesh, options.keep, options.random_bits, best.form)
+    record = replace(record, program=Transcript.of(read_plain(best.layout.mesh)))
     return _written(module, best, originals[best.planned.plan.graph.function], record, search.runners_up(best))
 
 
@@ -58,7 +65,7 @@ def _written(
 ) -> ShardingPlan:
     planned, mesh = attempt.planned, attempt.layout.mesh
     annotate(planned.plan, originals, mesh, in_regions=record.form == Form())
-    attach_plan(originals.module, record.to_json())
+    attach_plan(originals.module, replace(record, program=None).to_json())
     _replace_contents(module, originals.module)
     return ShardingPlan(
         module,
@@ -73,6 +80,7 @@ def _written(
         microbatches=attempt.table.microbatches if attempt.table else None,
         runners_up=runners_up,
         record=record,
+        kernels=unknown_kernels(planned),
     )
 
 

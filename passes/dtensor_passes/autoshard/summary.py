@@ -5,10 +5,13 @@ from __future__ import annotations
 import math
 from collections import Counter
 
+from dtensor_dialect import axes as ax
 from dtensor_dialect.axes import Axes
 from dtensor_dialect.sdy_sharding import SdyMesh
 
+from ..machine.timeline import is_priced, walk
 from ..planners.timetable import Timetable
+from ..spmd.decide.search import Planned
 from ..spmd.graph import Graph, Value
 from ..spmd.plan import ComputeStep, Plan
 from .roles import updated_arguments
@@ -23,6 +26,20 @@ def describe(roles: dict[str, int], table: Timetable | None) -> str:
         return words
     schedule = "" if table.schedule == "gpipe" else f", {table.schedule}"
     return f"{words}{schedule}, {table.microbatches} micro-batches"
+
+
+def unknown_kernels(planned: Planned) -> tuple[str, ...]:
+    """What the plan could not know of each kernel, and what follows from that."""
+    graph, events = planned.plan.graph, walk(planned.simulation.timeline)
+    unpriced = {getattr(event.tag, "node", None) for event, runs in events if runs and not is_priced(event)}
+    found = dict[str, None]()
+    for node in (node for node in graph.body.walk() if node.name == "stablehlo.custom_call"):
+        name = f"{node.label} at {node.location}" if node.location else node.label
+        if not node.rules and node.owner is None and ax.count(node.manual) < graph.devices:
+            found[f"{name} has no rule, so it is not split"] = None
+        if node in unpriced:
+            found[f"{name} has no known FLOPs, so the forecast is too short"] = None
+    return tuple(found)
 
 
 def roles_of(plan: Plan, mesh: SdyMesh, stages: Axes) -> dict[str, int]:

@@ -36,6 +36,7 @@ from .read.planned_modules import read_open
 from .restructure.forms import Form
 from .rules import RuleBook
 from .rules.rule import Choice
+from .transcript import Transcript
 
 VERSION = 1
 Entry = Mapping[str, Any]
@@ -54,6 +55,8 @@ class PlanRecord:
     choices: Sequence[Entry]
     order: Sequence[int]
     form: Form
+    program: Transcript | None = None
+    """A module that carries its plan is that program itself, and has none."""
 
     @staticmethod
     def of(planned: Planned, mesh: SdyMesh, keep: str, random_bits: str, form: Form) -> PlanRecord:
@@ -76,8 +79,13 @@ class PlanRecord:
     def read(self, module: ir.Operation) -> tuple[Graph, Originals]:
         """The graph of the program that was planned, in its form. Raises ValueError."""
         is_rewritten, book = self.form != Form(), RuleBook(random_bits=self.random_bits)
-        graph, originals = read_open(module, self.mesh, book, plain=is_rewritten)
-        return self.form.applied_to(graph, book) if is_rewritten else graph, originals
+        if is_rewritten or self.program:
+            plain, originals = read_open(module, self.mesh, book, plain=True)
+            if self.program:
+                self.program.check(plain)
+            if is_rewritten:
+                return self.form.applied_to(plain, book), originals
+        return read_open(module, self.mesh, book)
 
     def follow(self, graph: Graph, planner: Planner) -> Planned:
         """Raises ValueError, which names the first difference, if the graph is not the one that was planned."""
@@ -120,6 +128,7 @@ class PlanRecord:
             "windowed_einsums": sorted(map(list, rings), key=str),
             "choices": self.choices,
             "order": self.order,
+            **(self.program._asdict() if self.program else {}),
         }
 
     @staticmethod
@@ -144,6 +153,7 @@ class PlanRecord:
                 choices,
                 [*map(int, data["order"])],
                 Form.from_json(data["form"]),
+                Transcript.from_json(data["ops"], data["steps"]) if "steps" in data else None,
             )
         except KeyError as error:
             raise ValueError(f"{error} is missing") from None

@@ -22,7 +22,7 @@ from dtensor_lower.jax._ports import Port
 from dtensor_passes.autoshard.options import Spec
 from dtensor_passes.spmd.record import PlanRecord
 
-_LISTED = ("summary", "arguments", "results", "choices")
+_LISTED = ("summary", "arguments", "results", "choices", "ops")
 _DAMAGE = (ValueError, TypeError, AttributeError, SyntaxError, OverflowError, RecursionError)
 
 

@@ -254,8 +254,58 @@ def test_the_stored_sample_still_runs_however_an_editor_has_saved_it(tmp_path):
 
 def test_a_plan_for_another_function_is_refused_with_the_first_difference(saved):
     step = load_plan(saved).apply(lambda stacks, x: training_step(stacks, x, jnp.sin))
-    with pytest.raises(Error, match=r"for another program: the plan .* where the program has .* at .*test_jax_plans"):
+    with pytest.raises(Error, match=r"the plan has tanh\(.* where the program has sine\(.* at .*test_jax_plans"):
         step(STACKS, ROWS)
+
+
+def variant(x, pick=jnp.max, axis=0, descending=False, swap=False, trips=3, rows="x", causal=True, rate=0.5, code=""):
+    y = jax.lax.with_sharding_constraint(x * rate + 0.5, NamedSharding(MESH, P(rows)))
+    y = jax.lax.fori_loop(0, trips, lambda _, y: x - y if swap else y - x, y)
+    order = jax.lax.reduce(y, 0.0, lambda a, b: jax.lax.select(a > b if descending else a < b, a, b), [1])
+    kernel = jax.ffi.ffi_call("kernel", jax.ShapeDtypeStruct(order.shape, order.dtype))
+    return pick(y, axis), kernel(order, causal=causal, code=f"/{code}/kernel.py")
+
+
+@pytest.fixture(scope="module")
+def variants_plan(tmp_path_factory):
+    auto_shard(variant, normal(8, 8), mesh=MESH).save(path := tmp_path_factory.mktemp("plans") / "plan.json")
+    return load_plan(path)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"pick": jnp.min}, r"has reduce.*body=maximum.* where the program has reduce.*body=minimum"),
+        ({"axis": 1}, r"dimensions=\(0,\).* where the program has reduce.*dimensions=\(1,\)"),
+        ({"descending": True}, r"body=compare select #.* where the program has reduce"),
+        ({"swap": True}, r"other inputs than the program for subtract"),
+        ({"trips": 4}, r"trips=3.* where the program has while.*trips=4"),
+        ({"rows": "y"}, r"shards=\[2, 1\].* where the program has sharding_constraint.*shards=\[4, 1\]"),
+        ({"causal": False}, r"causal=True.* where the program has custom call .*causal=False"),
+    ],
+)
+def test_whatever_makes_another_program_is_named(change, message, variants_plan):
+    with pytest.raises(Error, match=rf"for another program: the plan .*{message}.* at .*test_jax_plans"):
+        variants_plan.apply(functools.partial(variant, **change)).module(normal(8, 8))
+
+
+def test_constants_and_the_code_of_kernels_may_differ(variants_plan):
+    module = variants_plan.apply(functools.partial(variant, rate=0.25, code="cluster")).module(normal(8, 8))
+    assert "2.500000e-01" in str(module) and "/cluster/" in str(module)
+
+
+def test_a_plan_names_the_kernels_that_it_knows_too_little_of(variants_plan):
+    named = re.findall(r'kernel: custom call "kernel" at .*test_jax_plans.py.* has (no rule|no known FLOPs)', str(variants_plan))
+    assert named == ["no rule", "no known FLOPs"]
+
+
+def test_a_pipelined_plan_names_a_difference_in_the_users_program():
+    stacks = jax.device_put(STACKS, NamedSharding(MESH, P("x")))
+    plan = auto_shard(training_step, stacks, ROWS, mesh=MESH, microbatches=2, schedule="1f1b")
+    assert "stage 2" in plan.parallelism
+    centred = functools.partial(training_step, activation=lambda x: jnp.tanh(x - x.mean(0)))
+    with pytest.raises(Error, match=r"the plan has tanh\(.* where the program has reduce\(.* at .*test_jax_plans"):
+        plan.apply(centred).module(stacks, ROWS)
 
 
 @pytest.mark.parametrize(
@@ -267,6 +317,7 @@ def test_a_plan_for_another_function_is_refused_with_the_first_difference(saved)
         (r'"pytrees": "', '"pytrees": "print(1) or ', "cannot load the plan"),
         (r'"staging": null', '"staging": {"schedule": "zb"}', '"staging" is no pipeline'),
         (r'"staging": null', '"staging": {"microbatches": "x"}', "a field has the wrong type"),
+        (r'"steps": \[', '"steps": [[999], ', '"steps" name an op that is not listed'),
         (r'"rows": \d+', '"rows": 0', "the plan cuts 512 rows"),
         (r'"again": \[', '"again": [0, ', "the plan computes op 0 again"),
         (r'"spec": \[\["data"\], \[\]\]', '"spec": [[], []]', r"lists args\[1\] with"),
