@@ -18,7 +18,7 @@ from jax import NamedSharding, P, lax
 import dtensor_lower
 from dtensor_passes.spmd.restructure.memory import budget, cutting
 from dtensor_passes.spmd.restructure.memory.recipe import Offloaded, Recipe, crossings_in, kept_values
-from dtensor_passes.spmd.restructure.memory.trials import Fitted
+from dtensor_passes.spmd.restructure.memory.trials import Fitted, Trials
 
 WIDTH, WORDS, LENGTH = 8, 40, 4
 POLICIES = [None, jax.checkpoint_policies.dots_saveable, jax.checkpoint_policies.dots_with_no_batch_dims_saveable]
@@ -112,23 +112,23 @@ def random_step(rng):
 
 
 def fitted(trials, recipe):
-    rewritten = recipe.applied_to(trials.written.graph, trials._book)
+    rewritten = recipe.applied_to(trials.written.graph, trials.step.book)
     return Fitted(recipe, rewritten, trials._plan(rewritten, None))
 
 
 def random_recipe(rng, trials):
     """Any legal one, however slow."""
-    graph, book = trials.written.graph, trials._book
+    graph, book = trials.written.graph, trials.step.book
 
     def priced(recipe):
         form = fitted(trials, recipe)
-        return form.graph, trials.prices(form)
+        return form.graph, crossings_in(form.graph.body), trials.prices(form)
 
     recipe = Recipe()
-    for propose in (cutting.batch_parts, lambda cut, prices: [cutting.wide_parts(cut, prices, 64)]):
+    for propose in (cutting.batch_parts, lambda *priced: [cutting.wide_parts(*priced, 64)]):
         if rng.random() < 0.6 and (parts := next(iter(propose(*priced(recipe))), None)):
             recipe = Recipe((*recipe.parts, parts._replace(rows=rng.randrange(1, parts.batch // parts.shards))))
-    cut, prices = priced(recipe) if rng.random() < 0.3 else (recipe.applied_to(graph, book), None)
+    cut, _, prices = priced(recipe) if rng.random() < 0.3 else (recipe.applied_to(graph, book), None, None)
     share, crossings, again = rng.choice([0, 0.5, 0.9, 1]), crossings_in(cut.body), []
     for crossing in crossings:
         for node in crossing.forward:
@@ -142,7 +142,8 @@ def random_recipe(rng, trials):
 def by_a_random_recipe(rng, step, arguments):
     recipes = []
 
-    def fit(trials, tables):
+    def fit(step, limit, is_final):
+        trials = Trials(step, limit)
         recipes.append(Recipe.from_json(random_recipe(rng, trials).to_json()))
         return fitted(trials, recipes[0])
 

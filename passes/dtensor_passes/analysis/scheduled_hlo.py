@@ -37,7 +37,7 @@ from ..machine.tasks import (
 from ..machine.topology import Topology
 from ..planners.cost import PRICED_AS, ragged_bytes
 from ..planners.dtypes import Dtype
-from ..planners.timetable import JOB, PIPELINE
+from ..planners.timetable import marks_among
 from .attributes import plain
 
 _HEADER = re.compile(r"(ENTRY )?%(\S+) \(.*\{")
@@ -66,7 +66,7 @@ class _Instruction(NamedTuple):
 def show_pipelines_to_xla(module: ir.Module) -> None:
     """Repeats the marks of pipelines in a form that XLA hands on, since a stage runs only some jobs in a tick."""
     for op in all_ops(module):
-        if marks := {name: plain(op.attributes[name]) for name in (PIPELINE, JOB) if name in op.attributes}:
+        if marks := {name: plain(mark) for name, mark in marks_among(op.attributes).items()}:
             hints = {one.name: one.attr for one in op.attributes.get(_HINTS) or ()}
             hints[_MARKS] = ir.StringAttr.get(urllib.parse.quote(json.dumps(marks, default=dict)))
             op.attributes[_HINTS] = ir.DictAttr.get(hints)

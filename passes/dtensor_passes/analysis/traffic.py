@@ -17,8 +17,8 @@ from dtensor_dialect.replica_groups import GROUPED, channel_of, device_counts, t
 from ..machine.links import Span, together_in
 from ..machine.topology import Topology
 from ..planners.cost import PRICED_AS, ragged_bytes, received_bytes
-from ..planners.timetable import JOB, PIPELINE, Timetable
-from .attributes import plain
+from ..planners.timetable import Timetable, job_of
+from .attributes import plain_attributes
 from .calls import main_function
 from .sizes import bytes_of
 from .trips import counted_trips
@@ -130,10 +130,10 @@ def kernels_of(module: ir.Module) -> list[Kernel]:
         if any(parts) and op.name in LOOPS:
             trips = counted_trips(op)
             times = (1, 1) if trips is None else (trips + 1, trips)
-            table = Timetable.of(plain(op.attributes.get(PIPELINE)))
+            table = Timetable.of(plain_attributes(op, {}))
             parts = [[k.repeated(n, trips is not None, table) for k in part] for part, n in zip(parts, times)]
-        elif JOB in op.attributes and op.name in BRANCHES:
-            parts = [[k._replace(job=plain(op.attributes[JOB])) for k in part] for part in parts]
+        elif op.name in BRANCHES and (job := job_of(plain_attributes(op, {}))):
+            parts = [[k._replace(job=job) for k in part] for part in parts]
         elif any(parts) and op.name in BRANCHES:
             worst = max(parts, key=lambda part: sum(k.received for k in part))
             parts = [

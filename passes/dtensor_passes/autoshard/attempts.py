@@ -13,6 +13,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+from dtensor_dialect.axes import Axes
 from dtensor_dialect.sdy_sharding import SdyMesh
 
 from ..machine.simulator import Outcome
@@ -23,7 +24,7 @@ from ..spmd.decide.search import Planned, Planner
 from ..spmd.graph import Graph
 from ..spmd.restructure.forms import Form, on_stages, plan_pipelined, plan_within
 from ..spmd.restructure.memory.recipe import Recipe, crossings_in
-from ..spmd.restructure.pipelines.rewrite import Pipelines, Staging, first_pipeline
+from ..spmd.restructure.pipelines.rewrite import Pipelines, Staging, pipelines_in
 from ..spmd.rules import RuleBook
 from ..spmd.uses import may_have_stages
 from .advice import advise
@@ -31,8 +32,8 @@ from .layouts import MeshLayout
 from .options import ShardingOptions
 from .summary import describe, roles_of
 
-_RIVALLED_WORK, _FINAL_WORK = 12_000, 25_000
-"""How many choices a solve may weigh while another layout fits, and when it only improves a plan."""
+_RIVALLED_WORK, _FINAL_WORK, _FITTING_WORK = 12_000, 25_000, 40_000
+"""How many choices a solve may weigh while another layout fits, when it only improves a plan, and while none fits."""
 _FIRST_MICROBATCHES = 8
 """For each stage, in the first solve."""
 
@@ -50,14 +51,18 @@ class Attempt(NamedTuple):
     planned: Planned
 
     @property
+    def _first_pipeline(self) -> tuple[Timetable | None, Axes]:
+        return next(iter(pipelines_in(self.planned.plan.graph)), (None, ()))
+
+    @property
     def table(self) -> Timetable | None:
         """Of its first pipeline."""
-        return first_pipeline(self.planned.plan.graph)[0] if self.form.staging else None
+        return self._first_pipeline[0] if self.form.staging else None
 
     @property
     def roles(self) -> dict[str, int]:
         """The sizes of its kinds of parallelism."""
-        return roles_of(self.planned.plan, self.layout.mesh, first_pipeline(self.planned.plan.graph)[1])
+        return roles_of(self.planned.plan, self.layout.mesh, self._first_pipeline[1])
 
     @property
     def words(self) -> str:
@@ -102,7 +107,7 @@ class LayoutPlanner:
         staging = self._first_staging()
         if self.layout.stage_axis and staging is None:
             return None
-        most_work = _RIVALLED_WORK if rival_seconds < math.inf else math.inf
+        most_work = _RIVALLED_WORK if rival_seconds < math.inf else self._unrivalled_work
         solved = self._solve(Form(self.layout.stage_axis, staging, recipe), most_work, rival_seconds)
         return self._with_best_recipe(solved)
 
@@ -119,7 +124,7 @@ class LayoutPlanner:
 
     def finished(self, attempt: Attempt) -> Attempt:
         """Solves the attempt's form at more length. Other shardings may then leave room for a quicker recipe."""
-        most_work = math.inf if attempt.excess else _FINAL_WORK
+        most_work = self._unrivalled_work if attempt.excess else _FINAL_WORK
         if attempt.form in self._solved or (solved := self._solve(attempt.form, most_work)).outcome >= attempt.outcome:
             return attempt
         has_moved = _boundary(solved) != _boundary(attempt)
@@ -133,6 +138,18 @@ class LayoutPlanner:
         axes = (layout.stage_axis,) if layout.stage_axis else None
         staging = Staging(self.options.schedule or "1f1b", None, layout.data_shards, axes)
         return Pipelines(self._plain, staging) if self._plain else None
+
+    @property
+    def least_bytes(self) -> int:
+        """No plan takes less, in any layout: it is a device's share of the arguments."""
+        assert self._plain
+        return sum(value.tensor.bytes for value in self._plain.body.arguments) // self._plain.devices
+
+    @property
+    def _unrivalled_work(self) -> float:
+        """A solve would go on for long after a budget that it cannot meet, and none meets a budget of 0."""
+        budget = self.options.memory_budget
+        return math.inf if budget is None else _FITTING_WORK if budget else _RIVALLED_WORK
 
     @property
     def _weighs_stagings(self) -> bool:

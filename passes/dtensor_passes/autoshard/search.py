@@ -75,9 +75,10 @@ class LayoutSearch:
 
     def best(self, read: Read) -> Attempt:
         """Raises `Error` if no plan fits the budget."""
-        best = self._finished(self._search(read))
-        if best.excess:
-            best = self._smallest(self._planners[best.layout])
+        budget, smallest = self._options.memory_budget, functools.cache(lambda: self._smallest(read))
+        is_hopeless = budget is not None and budget < self._considered(read, self._meshes.flat()[0]).least_bytes
+        best = smallest() if is_hopeless and smallest().excess else self._finished(self._search(read))
+        best = smallest() if best.excess else best
         gap = max((one.gap for one in self._planners.values() if one.gap is not None), default=None)
         if best.excess:
             recipe = best.form.recipe or Recipe()
@@ -143,13 +144,15 @@ class LayoutSearch:
             best = piped if piped.layout == best.layout or _beats(piped, best, _LEAST_GAIN) else best
         return self._planners[best.layout].finished(best)
 
-    def _smallest(self, planner: LayoutPlanner) -> Attempt:
+    def _smallest(self, read: Read) -> Attempt:
         """The plan for no memory at all is the same whatever the budget was, so a budget of its peak is then met."""
-        options = dataclasses.replace(self._options, memory_budget=ByteSize(0))
-        planner = self._planners[planner.layout] = dataclasses.replace(planner, options=options)
-        first = planner.first()
-        assert first
+        options, flat = dataclasses.replace(self._options, memory_budget=ByteSize(0)), self._meshes.flat()
+        layouts = dict.fromkeys((flat[0], flat[-1]))
+        planners = {x: dataclasses.replace(self._considered(read, x), options=options) for x in layouts}
+        first = min(filter(None, (one.first() for one in planners.values())), key=lambda attempt: attempt.outcome)
+        planner = planners[first.layout]
         smallest = planner.finished(planner.with_best_staging(first))
+        self._planners[first.layout].gap = planner.gap
         return smallest._replace(planned=smallest.planned._replace(budget=self._options.memory_budget))
 
     @property

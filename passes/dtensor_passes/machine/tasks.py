@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 from ..planners.dtypes import Dtype
-from ..planners.timetable import JOB, PIPELINE, Timetable
+from ..planners.timetable import Timetable, job_of
 from .links import Span
 
 UPDATES = "$updates"
@@ -110,7 +110,7 @@ class LoopTask:
 
     @property
     def timetable(self) -> Timetable | None:
-        table = Timetable.of(self.attributes.get(PIPELINE))
+        table = Timetable.of(self.attributes)
         return table if table and table.ticks == self.trips else None
 
 
@@ -126,7 +126,7 @@ class BranchTask:
 
     @property
     def job(self) -> str | None:
-        return self.attributes.get(JOB)
+        return job_of(self.attributes)
 
 
 Task: TypeAlias = ComputeTask | CollectiveTask | HostTask | BarrierTask | LoopTask | BranchTask

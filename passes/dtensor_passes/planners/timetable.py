@@ -18,18 +18,31 @@ from __future__ import annotations
 import functools
 import heapq
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 import numpy as np
 
-PIPELINE, JOB = "dtensor.pipeline", "dtensor.job"
-"""The attributes of a loop over ticks, and of each conditional in it whose first branch is a job."""
+_PIPELINE, _JOB = "dtensor.pipeline", "dtensor.job"
+"""The marks of a loop over ticks, and of each conditional in it whose first branch is a job. They stay on the
+per-device ops, since a lowered module is priced too. Only this module reads and writes them."""
 MAX_CELLS = 1 << 22
 """The most ticks times stages."""
 IDLE = -1
 
 Schedule: TypeAlias = Literal["gpipe", "1f1b", "zero-bubble"]
+
+
+def marks_among(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: attributes[name] for name in (_PIPELINE, _JOB) if name in attributes}
+
+
+def job_mark(job: str) -> dict[str, Any]:
+    return {_JOB: job}
+
+
+def job_of(attributes: Mapping[str, Any]) -> str | None:
+    return attributes.get(_JOB)
 
 
 class Slots(NamedTuple):
@@ -54,8 +67,9 @@ class Timetable:
     """Whether the first leg starts on the last stage."""
 
     @staticmethod
-    def of(mark: Any) -> Timetable | None:
-        """From the plain data of a `PIPELINE` attribute. None if that describes no table."""
+    def of(attributes: Mapping[str, Any]) -> Timetable | None:
+        """From a loop's attributes, as plain data. None if they describe no table."""
+        mark = attributes.get(_PIPELINE)
         if not isinstance(mark, Mapping) or (schedule := mark.get("schedule", "gpipe")) not in get_args(Schedule):
             return None
         counts = [mark.get(name) for name in ("stages", "microbatches", "rounds")]
@@ -64,6 +78,10 @@ class Timetable:
         stages, microbatches, rounds = map(int, counts)  # type: ignore[arg-type]
         table = Timetable(schedule, stages, microbatches, rounds, bool(mark.get("reverse")))
         return table if table.ticks * stages <= MAX_CELLS else None
+
+    @property
+    def mark(self) -> dict[str, Any]:
+        return {_PIPELINE: asdict(self)}
 
     @property
     def jobs(self) -> tuple[str, ...]:

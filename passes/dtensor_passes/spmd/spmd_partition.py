@@ -143,11 +143,10 @@ class SpmdPartition:
             found = plan_pipelined(first, book, lambda _: planner, self.schedule, budget) if first.found else None
         if budget is None or (found and found[1].peak_bytes <= budget):
             return found[1] if found else None
-        # The search for 0 bytes is alike for all budgets, so what a refusal names can be had.
-        for limit in (0,) if found else (budget, 0):
-            recipe, planned = plan_within(limit, plain, book, lambda _: planner, found[0].staging if found else None)
-            if planned.peak_bytes <= budget:
-                return planned
+        limit, staging = (0, found[0].staging) if found else (budget, None)  # Of a pipeline only the leanest is left.
+        recipe, planned = plan_within(limit, plain, book, lambda _: planner, staging, is_final=True)
+        if planned.peak_bytes <= budget:
+            return planned
         raise refusal(budget, recipe, planned, plain.function.location)
 
     def _follow(self, source: ir.Operation, data: Any) -> tuple[list[Plan], Originals]:

@@ -3,7 +3,7 @@
 Each op has a line of text, which repeated layers share, and says how many values back each of its inputs was met:
 
     ops      0  dot_general(f32[8,4], f32[4,2]) -> f32[8,2] {dot_dimension_numbers=…}
-             1  reduce(f32[8,2], f32[]) -> f32[8] {dimensions=(1,), body=maximum}
+             1  reduce(f32[8,2], f32[]) -> f32[8] {dimensions=(1,), body=Max}
     steps    [0, 2, 1]  [1, 1, 0]           the line, and then the inputs; 0 is a constant
 
 What a constant holds is left out, so a plan outlives a change of the learning rate. A loop comes after its body,
@@ -18,10 +18,11 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from .axis_names import AxisNames
 from .graph import COPY, Graph, Node, Region, Value
 from .read.manual_regions import ENTER, LEAVE
 
-_IGNORED = ("sdy.", "mhlo.sharding", "dtensor.", "called_computations")
+_IGNORED = ("$", "sdy.", "mhlo.sharding", "dtensor.", "called_computations")
 _WORD = re.compile(r"[A-Za-z_][\w.$-]{0,62}")
 _LEAST_ADDRESS = 1 << 32
 
@@ -44,7 +45,7 @@ class Transcript(NamedTuple):
         return Transcript([*map(str, ops)], [[*map(int, step)] for step in steps])
 
     def check(self, plain: Graph) -> None:
-        """Raises ValueError, which names the first difference. Both end in `return`, so none is the start of another."""
+        """Raises ValueError, which names the first difference. Both end in `return`, so their lengths count too."""
         for (node, line, inputs), (number, *planned) in zip(_Reader(plain).steps(), self.steps):
             place = f" at {node.location}" if node.location else ""
             if line != self.ops[number]:
@@ -56,6 +57,7 @@ class Transcript(NamedTuple):
 class _Reader:
     def __init__(self, graph: Graph) -> None:
         self._graph, self._numbers = graph, {value: i for i, value in enumerate(graph.body.arguments)}
+        self._names = AxisNames(graph.names.named[:1])  # Only the plan's mesh is the same wherever it is applied.
 
     def steps(self) -> Iterator[tuple[Node, str, list[int]]]:
         body = self._graph.body
@@ -76,7 +78,7 @@ class _Reader:
         for value in inputs:
             if value.node and value not in self._numbers and not _is_constant(value):
                 yield from self._node(value.node)
-        yield node, _line(node), [*map(self._distance, inputs)]
+        yield node, _line(node, self._names), [*map(self._distance, inputs)]
         for value in node.results:
             self._distance(value)
 
@@ -96,34 +98,28 @@ def _types(values: Sequence[Value]) -> str:
     return ", ".join(str(value.tensor) for value in values)
 
 
-def _line(node: Node) -> str:
-    details = ", ".join(f"{name}={value}" for name, value in _details(node))
+def _line(node: Node, names: AxisNames) -> str:
+    details = ", ".join(f"{name}={value}" for name, value in _details(node, names))
     text = f"{'result' if node.is_result else node.label}({_types(node.operands)}) -> {_types(node.results)}"
     return (f"{text} {{{details}}}" if details else text).encode(errors="backslashreplace").decode()
 
 
-def _details(node: Node) -> Iterator[tuple[str, object]]:
+def _details(node: Node, names: AxisNames) -> Iterator[tuple[str, object]]:
     attributes = node.attributes
     for name in () if node.name in (COPY, ENTER, LEAVE, "stablehlo.constant") else sorted(attributes):
         if name.endswith("backend_config"):
             yield from _settings("", attributes[name])
         elif not name.startswith(_IGNORED):
             yield name, attributes[name]
-    if node.reducers:
-        yield "body", _body(attributes["$regions"])
+    if outline := attributes.get("$regions"):
+        yield "body", f"#{zlib.crc32(repr(outline).encode()):08x}"
+    elif node.reducers:
+        yield "body", " ".join(map(str, node.reducers))
     if node.trips is not None:
         yield "trips", node.trips
     for value in () if node.is_result else node.results:
         if value.bound:
-            yield "shards", list(value.sharding.counts)
-
-
-def _body(outline: Sequence[Any]) -> str:
-    """Of a reducer or a comparator: its ops, and a checksum unless it is a single plain one."""
-    ops = [line for line in outline if not isinstance(line, str) and line[0] != "stablehlo.return"]
-    names = " ".join(dict.fromkeys(line[0].partition(".")[2] for line in ops))
-    is_plain = len(outline) == 2 and len(ops) == 1 and ops[0][1:3] == ((), (0, 1))
-    return names if is_plain else f"{names} #{zlib.crc32(repr(outline).encode()):08x}"
+            yield "annotation", names.describe(value.sharding)
 
 
 def _settings(name: str, config: Any) -> Iterator[tuple[str, object]]:
@@ -143,4 +139,6 @@ def _settings(name: str, config: Any) -> Iterator[tuple[str, object]]:
 def _is_setting(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return all(map(_is_setting, value))
-    return abs(value) < _LEAST_ADDRESS if isinstance(value, int) else isinstance(value, str) and bool(_WORD.fullmatch(value))
+    if isinstance(value, int):
+        return abs(value) < _LEAST_ADDRESS
+    return isinstance(value, str) and bool(_WORD.fullmatch(value))

@@ -6,17 +6,15 @@ from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.edit import SIGNATURE, edited_signature
 from dtensor_dialect.errors import describe_location
 from dtensor_dialect.walk import all_ops, ops_named
+from dtensor_passes.planners.timetable import marks_among
 from dtensor_passes.spmd.read.annotations import HLO
 from dtensor_passes.spmd.read.unshard import unshard
-
-_STORED_PIPELINE = "dtensor.pipeline"
-"""Marks the stages of a pipeline in modules where `--auto-shard` has put them in the place of the user's loop."""
 
 
 def why_no_reference(module: ir.Module) -> str | None:
     """Why the program that the user wrote cannot be had from this module, if that is so."""
     for op in ops_named(module, ("sdy.manual_computation",)):
-        if _STORED_PIPELINE in op.attributes:
+        if marks_among(op.attributes):  # In a stored module, `--auto-shard` may have put stages in the loop's place.
             return (
                 f"{describe_location(op.location) or '?'}: a pipeline has replaced the loop that it would be compared "
                 "with; run --auto-shard on the original program again, and verify that result"

@@ -17,6 +17,7 @@ from dtensor_lower import Error, auto_shard
 from dtensor_lower._verify.verify import Verifier
 from dtensor_lower.runtime.jobs import run_all
 from dtensor_lower.runtime.xla import run_partitioned_by_xla, run_per_device
+from dtensor_passes.autoshard.search import LayoutSearch
 from dtensor_passes.spmd.spmd_partition import SpmdPartition
 from sharding_problems import lowered, mlp_step
 
@@ -80,6 +81,15 @@ def test_an_impossible_budget_is_refused_with_the_least_that_fits():
     assert auto_shard(text, mesh="x:4", memory_budget=least).peak_bytes == least
     with pytest.raises(Error, match=f"is {least} bytes"):
         auto_shard(text, mesh="x:4", memory_budget=least - 1)
+
+
+def test_no_layouts_are_searched_for_a_budget_below_the_arguments(monkeypatch):
+    text = mlp_step(batch=64, width=64, hidden=64)
+    with monkeypatch.context() as patch, pytest.raises(Error, match="the least that fits is") as refusal:
+        patch.setattr(LayoutSearch, "_search", None)
+        auto_shard(text, mesh="auto:4", memory_budget="1KiB")
+    least = int(re.search(r"(\d+) bytes", str(refusal.value))[1])
+    assert auto_shard(text, mesh="auto:4", memory_budget=least).peak_bytes <= least
 
 
 @pytest.mark.parametrize(

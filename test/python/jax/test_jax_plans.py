@@ -275,12 +275,12 @@ def variants_plan(tmp_path_factory):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"pick": jnp.min}, r"has reduce.*body=maximum.* where the program has reduce.*body=minimum"),
+        ({"pick": jnp.min}, r"has reduce.*body=Max.* where the program has reduce.*body=Min"),
         ({"axis": 1}, r"dimensions=\(0,\).* where the program has reduce.*dimensions=\(1,\)"),
-        ({"descending": True}, r"body=compare select #.* where the program has reduce"),
+        ({"descending": True}, r"body=#.* where the program has reduce"),
         ({"swap": True}, r"other inputs than the program for subtract"),
         ({"trips": 4}, r"trips=3.* where the program has while.*trips=4"),
-        ({"rows": "y"}, r"shards=\[2, 1\].* where the program has sharding_constraint.*shards=\[4, 1\]"),
+        ({"rows": "y"}, r"as \[\{.?x.* where the program has sharding_constraint.*as \[\{.?y"),
         ({"causal": False}, r"causal=True.* where the program has custom call .*causal=False"),
     ],
 )
@@ -295,7 +295,9 @@ def test_constants_and_the_code_of_kernels_may_differ(variants_plan):
 
 
 def test_a_plan_names_the_kernels_that_it_knows_too_little_of(variants_plan):
-    named = re.findall(r'kernel: custom call "kernel" at .*test_jax_plans.py.* has (no rule|no known FLOPs)', str(variants_plan))
+    named = re.findall(
+        r'kernel: custom call "kernel" at .*test_jax_plans.py.* has (no rule|no known FLOPs)', str(variants_plan)
+    )
     assert named == ["no rule", "no known FLOPs"]
 
 

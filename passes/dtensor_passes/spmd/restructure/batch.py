@@ -12,7 +12,9 @@ A maximum, a minimum, an `any` or an `all` over the batch counts as a sum too, w
 
 from __future__ import annotations
 
+import itertools
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -221,3 +223,14 @@ def _keeps_rows_apart(node: Node, rule: Rule, cut: Cut) -> bool:
     updates = 1 if isinstance(rule, DynamicUpdateRule) else -1
     has_rows = (rows or 0 in x.shape for x, rows in zip(node.results, cut.results))  # A workspace may be empty.
     return not cut.is_term and all(has_rows) and not (is_update and cut.operands[updates] is None)
+
+
+def batch_sizes(total: int, nodes: Iterable[Node]) -> list[int]:
+    """Of a dimension, the largest first. It may be a batch and a sequence in one, which some reshape has apart."""
+    found = {total}
+    for node in (node for node in nodes if node.name == "stablehlo.reshape" and node.rules):
+        rule = node.rules[0]
+        for value, dims in ((node.operands[0], rule.operands[0]), (node.results[0], rule.results[0])):
+            for factors in (factors for size, factors in zip(value.shape, dims) if size == total):
+                found.update(itertools.accumulate((rule.sizes[f] for f in factors), operator.mul))
+    return sorted((size for size in found if size > 1), reverse=True)

@@ -15,7 +15,7 @@ from ..rearrange.rearrange import rearranged
 from ..rules import RuleBook
 from .memory import budget as budgets
 from .memory.recipe import Recipe
-from .memory.trials import USABLE_SHARE, Trials
+from .memory.trials import USABLE_SHARE, Step
 from .pipelines.candidates import stacked_layers, with_stages
 from .pipelines.choose import Tried, best_count, best_schedule
 from .pipelines.rewrite import Pipelines, Staging
@@ -60,11 +60,16 @@ class Form(NamedTuple):
 
 
 def plan_within(
-    budget: int, plain: Graph, book: RuleBook, planner_of: Callable[[Graph], Planner], staging: Staging | None
+    budget: int,
+    plain: Graph,
+    book: RuleBook,
+    planner_of: Callable[[Graph], Planner],
+    staging: Staging | None,
+    is_final: bool = False,
 ) -> tuple[Recipe, Planned]:
-    """The quickest rewrite that fits the budget, or else the nearest."""
-    trials = Trials(plain, book, budget, planner_of, functools.partial(Form(staging=staging).applied_to, book=book))
-    best = budgets.fit(trials, [pipeline.table for pipeline in Pipelines(plain, staging).found] if staging else [])
+    """The quickest rewrite that fits the budget, or else the nearest, which is the leanest if it `is_final`."""
+    step = Step(plain, book, planner_of, functools.partial(Form(staging=staging).applied_to, book=book))
+    best = budgets.fit(step, budget, is_final)
     return best.recipe, best.planned._replace(budget=budget)
 
 

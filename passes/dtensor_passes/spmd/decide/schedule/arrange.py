@@ -53,6 +53,10 @@ class Scheduled:
     def __init__(self, scheduler: Scheduler, chosen: Sequence[Choice], arrangement: Arrangement) -> None:
         self.chosen, self.arrangement, self.clock, self._scheduler = chosen, arrangement, scheduler.clock, scheduler
 
+    def arranged(self, arrangement: Arrangement) -> Scheduled:
+        """The same choices in another arrangement."""
+        return Scheduled(self._scheduler, self.chosen, arrangement)
+
     @functools.cached_property
     def _written_with_offers(self) -> tuple[Plan, Sequence[RingOffer]]:
         (problem, prices, clock, options, _), (spare_bytes, _, accepted) = self._scheduler, self.arrangement

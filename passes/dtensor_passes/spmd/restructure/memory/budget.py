@@ -6,15 +6,17 @@ it spends the memory that is left on the values whose keeping saves the most tim
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
 
-from ....planners.timetable import Timetable
 from ...decide.search import NEGLIGIBLE_SHARE
-from .cutting import batch_parts, wide_parts
+from .cutting import wide_parts
+from .leanest import leanest
 from .spending import DOUBT, Reach, Spender
 from .stretches import Parts
-from .trials import Fitted, Trials
+from .trials import Fitted, Step, Trials
 
 _WIDE_SHARE = 1 / 32
 """The share of the budget to which a wide value, such as the logits, is cut down."""
@@ -22,27 +24,34 @@ _FAR = 1.5
 """If a long step still takes this many times its budget, neither the host nor other shardings are tried."""
 
 
-def fit(trials: Trials, tables: Sequence[Timetable]) -> Fitted:
+def fit(step: Step, budget: int, is_final: bool) -> Fitted:
     """The quickest form that fits, or else the nearest that was tried.
 
-    `tables` are of the step's pipelines, whose micro-batches take the place of parts of the batch.
+    If the answer `is_final`, since the caller has no other shardings to try, that is the leanest form.
     """
-    held = max(map(_held_by_a_stage, tables), default=1)
-    _Search(trials, not tables, not tables and trials.topology.host_bandwidth > 0, held).run()
-    return trials.best
+    smallest = functools.cache(lambda: leanest(Trials(step, 0)))
+    if budget == 0:
+        return smallest()
+    trials = Trials(step, budget)
+    if budget >= trials.fixed:
+        with contextlib.suppress(_OutOfReach):
+            _Search(trials, smallest if is_final else None).run()
+    return smallest() if is_final and trials.best.peak > budget else trials.best
+
+
+class _OutOfReach(Exception):
+    """Even the leanest form is well over the budget."""
 
 
 class _Search:
-    def __init__(self, trials: Trials, cuts_batch: bool, offloads: bool, held: float) -> None:
-        self._trials, self._cuts_batch, self._offloads, self._held = trials, cuts_batch, offloads, held
+    def __init__(self, trials: Trials, smallest: Callable[[], Fitted] | None) -> None:
+        self._trials, self._smallest = trials, smallest
         self._spenders: dict[tuple[Parts, ...], Spender] = {}
         """By the way in which the batch is cut."""
 
     def run(self) -> None:
-        trials, written = self._trials, self._trials.written
-        if 0 < trials.budget < trials.fixed:
-            return
-        reach = self._vary(written)
+        trials = self._trials
+        reach = self._vary(trials.written)
         if not reach.is_settled or trials.best.recipe.parts:
             self._save_more(reach)
         best, totals = trials.best, trials.best.planned.simulation.totals
@@ -53,18 +62,20 @@ class _Search:
 
     def _save_more(self, reach: Reach) -> None:
         trials, written = self._trials, self._trials.written
-        if self._cuts_batch and not reach.is_settled:
-            self._cut_ever_finer(reach)
+        options = trials.batch_parts() if trials.cuts_batch and not reach.is_settled else []
+        self._check_reach(trials.fixed + (reach.least - trials.fixed) / (options[-1].split.parts if options else 1))
+        self._cut_ever_finer(options, reach)
         if trials.roomy < trials.aim:
             self._spender(trials.best).spend(trials.aim)
         if not trials.fits(trials.best):
-            leanest = min(self._spenders.values(), key=lambda spender: spender.least)
-            for spender in dict.fromkeys((self._spender(trials.best), leanest)):
+            sparing = min(self._spenders.values(), key=lambda spender: spender.least)
+            self._check_reach(sparing.least)
+            for spender in dict.fromkeys((self._spender(trials.best), sparing)):
                 spender.spend(trials.aim, is_last_resort=True)
         best = trials.best
-        if trials.is_long and 0 < _FAR * trials.budget < best.peak:
+        if trials.is_long and _FAR * trials.budget < best.peak:
             return
-        for form in (written, best) if self._offloads else ():
+        for form in (written, best) if trials.offloads else ():
             is_last_resort = form is best and best.peak > trials.budget
             self._spender(form).spend(trials.roomy, offloads=True, is_last_resort=is_last_resort)
         for form in dict.fromkeys((written, trials.best)):
@@ -72,9 +83,14 @@ class _Search:
             if trials.budget < form.peak and ((form is trials.best and not trials.is_long) or is_near):
                 trials.reshard(form, trials.budget)
 
-    def _cut_ever_finer(self, reach: Reach) -> None:
+    def _check_reach(self, foreseen: float) -> None:
+        """If the least peak that can be `foreseen` is well over the budget, the leanest form is looked at first."""
+        limit = DOUBT * self._trials.budget
+        if self._smallest and min(foreseen, self._trials.best.peak) > limit and self._smallest().peak > limit:
+            raise _OutOfReach
+
+    def _cut_ever_finer(self, options: list[Parts], reach: Reach) -> None:
         trials, count, last_peak = self._trials, 1, math.inf
-        options = batch_parts(trials.written.graph, trials.prices(trials.written))
         for parts in options:
             expected = trials.fixed + (reach.least - trials.fixed) * count / parts.split.parts
             if expected > DOUBT * trials.aim and parts is not options[-1]:
@@ -94,9 +110,9 @@ class _Search:
         """Chooses what to keep, with the wide stretch whole and then in parts."""
         trials = self._trials
         reach = self._spender(start).spend(trials.roomy)
-        if reach.is_settled or not self._cuts_batch or not trials.can_afford(6):
+        if reach.is_settled or not trials.cuts_batch or not trials.can_afford(6):
             return reach
-        wide = wide_parts(start.graph, trials.prices(start), max(1, trials.budget * _WIDE_SHARE))
+        wide = wide_parts(start.graph, trials.crossings(start), trials.prices(start), trials.budget * _WIDE_SHARE)
         if wide is None or self._is_in_vain(narrow := trials.cut(start, wide), start):
             return reach
         least, is_settled = self._spender(narrow).spend(trials.roomy)
@@ -108,10 +124,5 @@ class _Search:
 
     def _spender(self, form: Fitted) -> Spender:
         if (parts := form.recipe.parts) not in self._spenders:
-            self._spenders[parts] = Spender(self._trials, self._trials.cuts[parts], self._held)
+            self._spenders[parts] = Spender(self._trials, self._trials.cuts[parts])
         return self._spenders[parts]
-
-
-def _held_by_a_stage(table: Timetable) -> float:
-    """How many times a stage holds what one micro-batch keeps of all layers."""
-    return (table.capacity / table.rounds if table.legs > 1 else table.microbatches) / table.stages

@@ -9,10 +9,11 @@ from typing import NamedTuple
 from ....planners.window import ceil_div
 from ...graph import Graph, Region, Value
 from ...uses import defined_by
+from ..batch import batch_sizes
 from ..facts import is_heavy
+from .crossings import Crossing
 from .parts import CUTTER
 from .prices import LocalPrices
-from .recipe import crossings_in
 from .stretches import Parts, find_stretch
 from .unstacked import feeding_products
 
@@ -29,11 +30,12 @@ class _Found(NamedTuple):
     nodes: int
 
 
-def batch_parts(graph: Graph, prices: LocalPrices) -> list[Parts]:
+def batch_parts(graph: Graph, crossings: Sequence[Crossing], prices: LocalPrices) -> list[Parts]:
     """The whole step in about 2, 4, 8, … parts. An eager one would have to be written out as often, and has none."""
     if graph.is_eager:
         return []
-    batches = (one for seed in _seeds(graph, prices, with_loops=True) for one in _batches(graph, seed, prices, False))
+    seeds = _seeds(graph, crossings, prices, with_loops=True)
+    batches = (one for seed in seeds for one in _batches(graph, seed, prices, False))
     found = max(batches, key=lambda one: one.bytes, default=None)
     if found is None:
         return []
@@ -42,9 +44,9 @@ def batch_parts(graph: Graph, prices: LocalPrices) -> list[Parts]:
     return [found.parts._replace(rows=rows) for rows in sizes if rows < found.parts.rows]
 
 
-def wide_parts(graph: Graph, prices: LocalPrices, limit: float) -> Parts | None:
+def wide_parts(graph: Graph, crossings: Sequence[Crossing], prices: LocalPrices, limit: float) -> Parts | None:
     """The few ops around the widest product in parts, so that its result takes about `limit` bytes."""
-    seed = max(_seeds(graph, prices, with_loops=False), key=prices.bytes_of, default=None)
+    seed = max(_seeds(graph, crossings, prices, with_loops=False), key=prices.bytes_of, default=None)
     if seed is None or (count := min(math.ceil(prices.bytes_of(seed) / limit), _MAX_PARTS)) < 2:
         return None
     alike = (node for node in graph.body.walk() if node.results and node.results[0].tensor is seed.tensor)
@@ -57,9 +59,9 @@ def wide_parts(graph: Graph, prices: LocalPrices, limit: float) -> Parts | None:
     return best and best.parts._replace(rows=_rows_for(best.parts.rows, count))
 
 
-def _seeds(graph: Graph, prices: LocalPrices, with_loops: bool) -> list[Value]:
+def _seeds(graph: Graph, crossings: Sequence[Crossing], prices: LocalPrices, with_loops: bool) -> list[Value]:
     """Of the region that has both passes, and of those around it. It is a loop's if the batch is in parts already."""
-    step = next((crossing.region for crossing in crossings_in(graph.body)), graph.body)
+    step = crossings[0].region if crossings else graph.body
     around = [x for x in graph.body.regions() if any(inner is step for node in x.walk() for inner in node.regions)]
     return [seed for region in (step, *around) if (seed := _widest(region, prices, with_loops))]
 
@@ -76,7 +78,7 @@ def _batches(graph: Graph, seed: Value, prices: LocalPrices, is_wide_only: bool)
     """Along each dimension of the seed of which a device has several rows."""
     assert seed.node
     for dim, (total, local) in enumerate(zip(seed.shape, prices.shard_shape(seed))):
-        for size in _sizes(graph, total):
+        for size in batch_sizes(total, graph.body.walk()):
             shards = math.gcd(ceil_div(total, max(local, 1)), size)
             parts = Parts(seed.node.position, seed.node.results.index(seed), dim, size, shards, 0, is_wide_only)
             if size > shards and (stretch := find_stretch(graph, seed, parts)).nodes:
@@ -84,15 +86,6 @@ def _batches(graph: Graph, seed: Value, prices: LocalPrices, is_wide_only: bool)
                 yield _Found(parts._replace(rows=size // shards), max(held, 1), len(stretch.nodes))
                 if not is_wide_only and not any(map(is_heavy, set(stretch.region.nodes).difference(stretch.nodes))):
                     return  # No other dimension could reach further.
-
-
-def _sizes(graph: Graph, total: int) -> Sequence[int]:
-    """A dimension may be a batch and a sequence in one, which some argument has apart."""
-    shapes = (value.shape for value in graph.body.arguments)
-    return [
-        total,
-        *dict.fromkeys(shape[0] for shape in shapes if shape[1:] and shape[0] * shape[1] == total > shape[0]),
-    ]
 
 
 def _rows_for(rows: int, count: int) -> int:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ...graph import Node, Value
 from ...uses import carries, only_carries, with_inner
-from ..batch import Batch, Follower, Rows
+from ..batch import Batch, Follower, Rows, batch_sizes
 from ..division import Division, Refusal, divided
 from ..facts import immovable
 from ..scans import Scan
@@ -28,12 +28,9 @@ def find_batches(scan: Scan) -> list[Seeded]:
         raise Refusal(f"'{node.op_name}' has effects, or is tied to devices", node)
     follower, found, refusals = Follower([scan.loop]), list[Seeded](), list[Refusal]()
     activations = [state.argument for state in scan.carried if state.addends() is None]
-    reshapes = [node for node in with_inner(scan.nodes) if node.name == "stablehlo.reshape"]
-    parts = sorted({size for node in reshapes for rule in node.rules[:1] for size in rule.sizes}, reverse=True)
     for value in sorted(activations, key=lambda value: -math.prod(value.shape)):
         for dim, total in enumerate(value.shape):
-            # A dimension may be a batch and a sequence in one, which some reshape takes apart.
-            for size in [total, *(part for part in parts if 1 < part < total and total % part == 0)] * (total > 1):
+            for size in batch_sizes(total, with_inner(scan.nodes)):
                 seed = {value: Rows(dim, total // size)}
                 batch = follower.follow(seed, size)
                 try:

@@ -10,7 +10,7 @@ from dtensor_dialect import axes as ax
 from dtensor_dialect.axes import Axes
 from dtensor_dialect.errors import Error, remark
 
-from ....planners.timetable import MAX_CELLS, PIPELINE, Schedule, Timetable
+from ....planners.timetable import MAX_CELLS, Schedule, Timetable
 from ...build import GraphCopier
 from ...graph import Graph, Node
 from ...read.signature import close_boundary
@@ -140,10 +140,10 @@ class Pipelines:
         return seeded, Split.into(count, seeded.batch.size, shards(seeded))
 
 
-def first_pipeline(graph: Graph) -> tuple[Timetable | None, Axes]:
-    """Of a graph that has been pipelined, or not: the table, and the axes that are the stages."""
-    loop = next((node for node in graph.body.walk() if node.regions and PIPELINE in node.attributes), None)
-    return (Timetable.of(loop.attributes[PIPELINE]), loop.manual) if loop else (None, ())
+def pipelines_in(graph: Graph) -> list[tuple[Timetable, Axes]]:
+    """Of a graph that has been pipelined, or not: each table, with the axes that are its stages."""
+    loops = (node for node in graph.body.walk() if node.regions)
+    return [(table, loop.manual) for loop in loops if (table := Timetable.of(loop.attributes))]
 
 
 def usual_count(stages: int, rounds: int, rows: int) -> int:

@@ -12,12 +12,11 @@ All devices of a stage take the same branches, and only the sending joins differ
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 
 from dtensor_dialect.axes import Axes
 
-from ....planners.timetable import IDLE, JOB, PIPELINE, Timetable
+from ....planners.timetable import IDLE, Timetable, job_mark
 from ...build import GraphCopier
 from ...graph import Value
 from ..rows import Split
@@ -42,7 +41,7 @@ def build_ticks(b: GraphCopier, jobs: Jobs, axes: Axes, table: Timetable, split:
         return state | _sent(b, table, axes, tick, state)
 
     with b.within(axes):
-        marks = {PIPELINE: dataclasses.asdict(table), "$label": "pipeline"}
+        marks = {**table.mark, "$label": "pipeline"}
         last = state_loop(b, table.ticks, storage.empty(b), one_tick, **marks)
     return _leave(b, storage, stages, last)
 
@@ -70,7 +69,7 @@ def _unless_idle(b: GraphCopier, job: str, work: Work, state: State) -> State:
         return [state[key] for key in changed]
 
     is_idle = b.convert(b.compare("EQ", work.item, IDLE), work.item.tensor.dtype)
-    results = b.case(is_idle, [busy, idle], **{JOB: job})
+    results = b.case(is_idle, [busy, idle], **job_mark(job))
     return dict(zip(changed, results))
 
 

@@ -231,9 +231,7 @@ def test_the_least_budget_is_that_of_computing_again_where_parts_save_little():
         return (x * x).mean() + balances.sum()
 
     text = exported(jax.grad(balanced), (array((12, 8, 32)), array((12, 32, 8))), array((2048, 8), "x"))
-    with pytest.raises(Error, match="with values computed again") as refusal:
-        report(text, memory_budget=1000)
-    assert int(re.search(r"the least that fits is (\d+)", str(refusal.value))[1]) < report(text).peak_bytes / 3
+    assert least_named(text) < report(text).peak_bytes / 3
 
 
 def test_a_kernel_is_run_again_or_kept():
@@ -312,12 +310,42 @@ def test_effects_happen_once():
     assert len(seen) == 8
 
 
-def test_a_budget_that_cannot_be_met_says_what_can():
-    text = program()
-    with pytest.raises(Error, match=r"memory-budget=1000;.* holds \d+ in the (arguments|results)") as refusal:
-        report(text, memory_budget=1000)
-    least = int(re.search(r"the least that fits is (\d+)", str(refusal.value))[1])
-    assert report(text, memory_budget=least).peak_bytes <= least < report(text).peak_bytes / 5
+def least_named(text, budget=1000, **options):
+    with pytest.raises(Error, match=rf"memory-budget={budget};.* holds .*\d+ in the (arguments|results)") as refusal:
+        report(text, memory_budget=budget, **options)
+    return int(re.search(r"the least that fits is (\d+)", str(refusal.value))[1])
+
+
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        ({}, {}),
+        ({"rows": 8, "stored": (None, "data")}, {"effort": 1}),
+        pytest.param(
+            {"layer": centred, "unroll": None, "stored": (None, "data"), "rows": 128},
+            {"effort": 1},
+            marks=pytest.mark.long,
+        ),
+    ],
+)
+def test_a_refusal_names_a_budget_that_is_met_and_little_less_is_not(model, options):
+    least = least_named(text := program(**model), **options)
+    assert report(text, memory_budget=least, **options).peak_bytes <= least < 0.8 * report(text).peak_bytes
+    assert least_named(text, least * 95 // 100, **options) == least
+
+
+def test_a_budget_that_is_far_off_is_refused_without_a_search(monkeypatch):
+    text, tried, recompute = program(8, layer=centred, unroll=None), [], trials.Trials.recompute
+    monkeypatch.setattr(trials, "_LONG", 100)
+    monkeypatch.setattr(trials.Trials, "recompute", lambda self, *x: tried.append(self.budget) or recompute(self, *x))
+    least = least_named(text)
+    assert least_named(text, least // 4) == least and set(tried) == {0}, "only the leanest forms are tried"
+
+
+def test_without_room_for_whole_gradients_each_part_reduces_its_own():
+    text = program(24, rows=2048, stored=(None, "data"))
+    tight = report(text, effort=1, memory_budget=least_named(text, effort=1))
+    assert tight.batch_parts and tight.bytes_per_device > 2 * report(text, effort=1).bytes_per_device
 
 
 @pytest.mark.parametrize("unroll", [1, pytest.param(None, marks=pytest.mark.long)])
@@ -336,9 +364,7 @@ def test_kept_values_go_to_the_host_only_where_a_link_hides_that(unroll, tmp_pat
 def test_the_least_budget_counts_on_the_host(tmp_path):
     def least(**link):
         machine.write_text(json.dumps({"version": 1, "flops": 1e9, "latency": 0, "bandwidth": 1e10, **link}))
-        with pytest.raises(Error) as refusal:
-            report(text, memory_budget=1000, topology=machine)
-        return int(re.search(r"the least that fits is (\d+)", str(refusal.value))[1])
+        return least_named(text, topology=machine)
 
     text, machine = program(layers=32, rows=4096, layer=centred), tmp_path / "machine.json"
     assert least(host_bandwidth=1e10) < 0.8 * least()
