@@ -45,7 +45,7 @@ def as_model(op, sample):
     return Function(call, *(torch.nn.Parameter(x.detach().clone(), x.requires_grad) for x in tensors))
 
 
-@pytest.mark.parametrize("op", filter(is_comparable, op_db), ids=lambda op: op.full_name)
+@pytest.mark.parametrize("op", [*filter(is_comparable, op_db)], ids=lambda op: op.full_name)
 def test_an_operator(op):
     choices, trains = random.Random(op.full_name), torch.float32 in op.supported_backward_dtypes("cpu")
     samples = list(op.sample_inputs("cpu", torch.float32, requires_grad=op.supports_autograd and trains))

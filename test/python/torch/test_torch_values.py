@@ -336,6 +336,7 @@ def test_an_op_without_a_rule_is_replicated_until_it_gets_one():
     ("function", "message"),
     [
         (lambda x, w: w.as_strided((2, 2), (1, 1)), r"test_torch_values.py:\d+: error: .*reads a tensor's storage"),
+        (lambda x, w: (x * w).untyped_storage().data_ptr(), r"values.py:\d+: error: .*a tensor's storage"),
         (lambda x, w: w.to_sparse(), "cannot be sharded"),
         (lambda x, w: w.sum().backward(), r"values.py:\d+: error: the model calls backward itself"),
         (lambda x, w: (x.numpy().fill(2), x * w), r"values.py:\d+: error: the model writes to an array"),
@@ -344,6 +345,15 @@ def test_an_op_without_a_rule_is_replicated_until_it_gets_one():
 def test_what_no_plan_can_do_is_refused(function, message):
     with pytest.raises(Error, match=message):
         auto_shard(Function(function, torch.ones(8)), [torch.ones(8)], mesh=LINE)
+
+
+def test_addresses_tell_tensors_apart():
+    def function(x, w):
+        a, b = x * w, x + w
+        pairs = [(a, b), (a, a.detach()), (a, a[0]), (a, a[1]), (a[1], a.T[0, 1]), (x, w), (w, w.view(-1)), (x, x[0])]
+        return sum(a * 2**bit for bit, (one, other) in enumerate(pairs) if one.data_ptr() == other.data_ptr())
+
+    check(Function(function, torch.ones(8, 8)), [torch.ones(8, 8)], mesh=LINE)
 
 
 def library_model(kind, config, **options):

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 import torch
 from torch._C._functorch import is_functorch_wrapped_tensor
 from torch._higher_order_ops.flex_attention import flex_attention, math_attention
+from torch.distributed.tensor import DTensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
@@ -41,10 +42,11 @@ _Tensor = torch.Tensor
 _READS = (_Tensor.tolist, _Tensor.numpy, _Tensor.__array__, _Tensor.__format__)
 _HOOKS = (_Tensor.register_hook, _Tensor.grad_fn.__get__)
 _CUTS = (_Tensor.requires_grad_, _Tensor.requires_grad.__set__, _Tensor.detach_, _Tensor.data.__set__)
+_MEMORY = (_Tensor.data_ptr, _Tensor.untyped_storage)
 _BACKWARDS = (_Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _DROPOUTS = {torch.nn.functional.scaled_dot_product_attention: 4, torch.nn.functional.multi_head_attention_forward: 10}
 """The position of `dropout_p`."""
-_SPECIAL = frozenset((*_READS, *_HOOKS, *_CUTS, *_BACKWARDS, *_DROPOUTS, flex_attention))
+_SPECIAL = frozenset((*_READS, *_HOOKS, *_CUTS, *_BACKWARDS, *_DROPOUTS, *_MEMORY, flex_attention))
 
 
 class Output(NamedTuple):
@@ -145,6 +147,12 @@ class Capturer(TorchFunctionMode):
             if not recorder.is_backward and func is not torch.autograd.grad:
                 raise recorder.error("the model calls backward itself; return the loss, or use torch.autograd.grad")
             return func(*args, **kwargs) if kwargs.get("create_graph") else self.reruns.inner_pass(func, args, kwargs)
+        if func is _Tensor.data_ptr and type(args[0]) in (Lazy, DTensor):
+            return recorder.address(*args)
+        if func in _MEMORY:
+            if type(args[0]) in (Lazy, DTensor) and is_users(sys._getframe(2)):
+                raise recorder.error("the model asks for a tensor's storage, which a sharded tensor does not have")
+            return func(*args, **kwargs)
         if func is flex_attention:
             return math_attention(*args, **kwargs)
         if func in _DROPOUTS:  # A fused kernel's backward would find the same mask only if it were split alike.
@@ -306,9 +314,8 @@ class Capturer(TorchFunctionMode):
             return (None,)
 
         def mark(root: int | None, cotangent: int, gradient: torch.Tensor) -> torch.Tensor:
-            alias = recorder.alias_of(gradient)
-            kernel = own_kernel(ARRIVED, alias.form.dense(), root=root)
-            return recorder.tensor(recorder.add(kernel, (recorder.value_of(alias), cotangent)))
+            kernel = own_kernel(ARRIVED, recorder.alias_of(gradient).form.dense(), root=root)
+            return recorder.tensor(recorder.add(kernel, (recorder.value(gradient), cotangent)))
 
         with contextlib.ExitStack() as stack, torch._C._DisableAutocast(), recorder:
             nodes = [torch.autograd.graph.get_gradient_edge(x).node for x in leaves.values()]

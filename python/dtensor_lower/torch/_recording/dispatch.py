@@ -121,6 +121,15 @@ class Recorder(TorchDispatchMode):
         """The real tensor that has this very alias."""
         return next((x for x in self.arguments.values() if self.aliases[id(x)] is alias), None)
 
+    def address(self, x: torch.Tensor) -> int:
+        """For `data_ptr`, by which code tells whether two tensors are one. It is made up unless there is memory."""
+        alias = self.alias_of(x)
+        real, form = self.argument_for(alias.origin), alias.origin.form
+        with _disable_current_modes(), torch._C.DisableTorchFunction():
+            view = alias.view_of(torch.empty_strided(form.shape, form.strides, dtype=form.dtype, device="meta"))
+            start = 0 if real is None or isinstance(real, DTensor) else real.data_ptr()
+            return (start or id(alias.origin if real is None else real) << 40) + view.storage_offset() * view.itemsize
+
     def value_of(self, alias: Alias) -> int:
         """A view whose base has been written to is taken again."""
         if alias.base is not None and (base := self.value_of(alias.base)) != alias.seen:

@@ -19,17 +19,9 @@ from dtensor_passes.planners.factors import parse_factors
 from dtensor_passes.user_rules import UserRule, operand_positions
 
 Builder = Callable[[Kernel], OpRule | list[OpRule]]
-
-
 USER_RULES: dict[str, UserRule] = {}
-
-
 _RULES: dict[str, Builder] = {}
-
-
 _CACHES: list[Any] = []
-
-
 _Cached = TypeVar("_Cached")
 
 

@@ -40,7 +40,7 @@ class Again:
             captured.passes.live,
             splits_draws,
         )
-        self._recorder = recorder = reruns.recorder
+        self.recorder = recorder = reruns.recorder
         recorder.calls, recorder.forms, recorder.sources = [*record.calls], [*record.forms], [*record.sources]
         self._ranks, self._arguments = recorder.surroundings, recorder.arguments
         self._done, self._task = set[int](), -1
@@ -60,7 +60,7 @@ class Again:
     def left(self, values: Sequence[int], outputs: Sequence[Tensor], returned: set[int]) -> None:
         """The caller may drop what the model has `returned`, such as logits. A history would keep this very object."""
         for x in self._arguments.values():
-            self._hold(self._recorder.aliases[id(x)].value, x)
+            self._hold(self.recorder.aliases[id(x)].value, x)
         for value, x in zip(values, outputs):
             self._held.append((value, weakref.ref(x), version_of(x)))
             if id(x) not in returned:
@@ -73,7 +73,7 @@ class Again:
         now = {at: x for at, x in enumerate(self._due) if x.callbacks <= callbacks and reach.covers(x.reach)}
         if due := [x for at, x in now.items() if at not in self._done]:
             self._done.update(now)
-            recorder, aliases = self._recorder, self._recorder.aliases
+            recorder, aliases = self.recorder, self.recorder.aliases
             recorder.surroundings, recorder.aliases, recorder.made, recorder.writes = self, dict(aliases), [], []
             try:
                 with torch._C.DisableTorchFunctionSubclass():
@@ -108,7 +108,7 @@ class Again:
         self._held.append((value, lambda: x, version_of(x)))
 
     def _run(self, due: Sequence[Due]) -> None:
-        recorder = self._recorder
+        recorder = self.recorder
         good = [(value, x) for value, get, seen in self._held if (x := get()) is not None and version_of(x) == seen]
         recorder.arguments = {value: x for value, x in good if value in self._arguments}
         self._number()
@@ -122,15 +122,15 @@ class Again:
             recorder.source = (code := self._code[one.number]).line
             with recording(), torch._C._DisableAutocast(), recorder, Capturer(recorder, _Real(self, code)) as mode:
                 found = code.run(recorder)
-            self._check(len(found) == len(one.values) and mode.reruns.is_complete)
+            self.check(len(found) == len(one.values) and mode.reruns.is_complete)
             pairs = [pair for pair in zip(one.values, found) if isinstance(code, Tried) or pair[0] in self._live]
-            self._check(*map(self._are_same, *zip(*pairs)) if pairs else ())
+            self.check(*map(self.are_same, *zip(*pairs)) if pairs else ())
             del mode
         gc.collect(0)
         self._take_effect(referenced(recorder.made, self._code.values()))
 
     def _take_effect(self, escaped: list[Lazy]) -> None:
-        recorder, changed = self._recorder, {write.alias for write in self._recorder.writes}
+        recorder, changed = self.recorder, {write.alias for write in self.recorder.writes}
         written = {id(x): x for x in recorder.arguments.values() if recorder.aliases.get(id(x)) in changed}
         if not (tensors := [*written.values(), *escaped]):
             return
@@ -145,19 +145,19 @@ class Again:
                 become(x, real.detach())
             self._held.append((value, weakref.ref(x), version_of(x)))
 
-    def _check(self, *conditions: bool) -> None:
+    def check(self, *conditions: bool) -> None:
         if not all(conditions):
             what = "this code runs again in the backward pass, and then computes something else than was planned"
             advice = "keep what it uses unchanged until then, with the random state, or pass that as an argument"
-            raise Error(f"{what}; {advice}", str(self._recorder.source))
+            raise Error(f"{what}; {advice}", str(self.recorder.source))
 
-    def _are_same(self, a: Any, b: Any) -> bool:
+    def are_same(self, a: Any, b: Any) -> bool:
         self._number()
         return self._same.get(a, a) == self._same.get(b, b)
 
     def _number(self) -> None:
         """Takes in the arguments and calls that are new. Constants, as of `torch.tensor`, go by their elements."""
-        recorder, same = self._recorder, self._same
+        recorder, same = self.recorder, self._same
         for value in recorder.arguments.keys() - same.keys():
             x, key = recorder.arguments[value], None
             if value in recorder.constants:
@@ -193,7 +193,7 @@ class _Real:
 
     def hook(self, hook: Hook) -> Hook:
         if self._is_tried:
-            self._again._check((at := next(self._places, -1)) >= 0)
+            self._again.check((at := next(self._places, -1)) >= 0)
             self._code.hooks[at] = hook
         return hook
 
@@ -201,10 +201,10 @@ class _Real:
         """Its ops are in the plan, and its Python code is due by itself."""
         if not self._is_tried:
             return function(*args, **kwargs)
-        graph, values, leaves = self._code.described(self._again._recorder, (args, kwargs))
+        graph, values, leaves = self._code.described(self._again.recorder, (args, kwargs))
         tried: Any = next(self._inner, None)
-        self._again._check(tried and (graph, len(values)) == (tried.graph, len(tried.values)))
-        self._again._check(*map(self._again._are_same, values, tried.values))
+        self._again.check(tried and (graph, len(values)) == (tried.graph, len(tried.values)))
+        self._again.check(*map(self._again.are_same, values, tried.values))
         for x, gradient in zip(leaves, tried.gradients):
             x.grad = gradient
         return tried.returned

@@ -14,7 +14,7 @@ import math
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -34,23 +34,8 @@ from dtensor_lower.torch._running.again import Again
 from dtensor_lower.torch._running.executable import Executable, Variant
 from dtensor_lower.torch._running.local import CALL_BACK
 
-
-class Peers(Protocol):
-    """The other ranks, as the backward pass needs them."""
-
-    def variant(self, run: Run, wanted: Variant, arguments: Mapping[int, Tensor]) -> tuple[Variant, list[Tensor]]:
-        """The one that all ranks can run, for the arguments that get gradients. Also gives the carried gradients."""
-
-    def gradients(
-        self, variant: Variant, arguments: Mapping[int, Tensor], shards: Mapping[int, Tensor]
-    ) -> dict[int, Tensor]:
-        """What autograd gets for these arguments."""
-
-    def compare_losses(self, cotangents: Sequence[Tensor]) -> None:
-        """Raises if these gradients of plain outputs should be the same on all ranks, and are not."""
-
-    def tell_of(self, failure: Exception) -> None:
-        """Makes them raise too."""
+if TYPE_CHECKING:
+    from dtensor_lower.torch._running.forward import ShardedForward
 
 
 @dataclass(eq=False)
@@ -64,7 +49,7 @@ class Run:
     placements: Sequence[Sequence[Placement] | None]
     roots: Mapping[int, int]
     written: frozenset[int]
-    peers: Peers
+    peers: ShardedForward
     compiler: Any = None
     gathered: dict[int, Tensor] | None = None
     """If the ranks use different parameters: the split arguments, whole."""

@@ -184,6 +184,7 @@ class ShardedForward:
             raise Error(f"{name} is on {x.device_mesh}, but the model is on {self.ranks.mesh}")
 
     def tell_of(self, failure: Exception) -> None:
+        """Makes the other ranks raise too."""
         self.ranks.tell_of(failure)
 
     def agree(self, recorded: Recorded) -> tuple[Executable, dict[int, Tensor] | None]:
@@ -251,11 +252,13 @@ class ShardedForward:
         return self.ranks.of_first(drawn)
 
     def variant(self, run: Run, wanted: Variant, arguments: Mapping[int, Tensor]) -> tuple[Variant, list[Tensor]]:
+        """The one that all ranks can run, for the arguments that get gradients. Also gives the carried gradients."""
         if len(run.roots) > 1 and self.ranks.differences("a backward pass", digest_of(wanted), lambda: None):
             raise Disagreement("the ranks' losses use different outputs of the model, or have different hooks on them")
         return wanted, []
 
     def compare_losses(self, cotangents: Sequence[Tensor]) -> None:
+        """By the gradients of the plain outputs."""
         own = [sketch(x).tolist() for x in cotangents]
         first, *others = self.ranks.differences("the end of a backward pass", digest_of(own), lambda: own) or [own]
         for (norm, total), theirs in (pair for other in others for pair in zip(first, other)):
@@ -266,6 +269,7 @@ class ShardedForward:
     def gradients(
         self, variant: Variant, arguments: Mapping[int, Tensor], shards: Mapping[int, Tensor]
     ) -> dict[int, Tensor]:
+        """What autograd gets for these arguments."""
         found = dict(shards)
         for at in (at for at in shards if isinstance(arguments[at], DTensor) and at not in variant.pending):
             found[at] = DTensor(shards[at], arguments[at]._spec, requires_grad=False)
