@@ -13,7 +13,9 @@ import dtensor_lower
 from dtensor_dialect._jaxlib import ir, make_context
 from dtensor_dialect.edit import SIGNATURE, edited_signature
 from dtensor_dialect.errors import Error
+from dtensor_dialect.replica_groups import device_counts
 from dtensor_dialect.syntax import parse_mlir
+from dtensor_dialect.walk import ops_named
 from dtensor_lower.jax._callbacks import Inspection, resolve_callbacks
 from dtensor_lower.jax._calls import PinnedCall, pin_calls, restore_calls
 from dtensor_lower.jax._internals import Target
@@ -54,6 +56,13 @@ class Compiler:
             implied["random_bits"] = "per-shard"
         return dataclasses.replace(self, partition_options={**implied, **self.partition_options})
 
+    def has_work_in(self, module: ir.Module) -> bool:
+        """On one device there is nothing to partition, but a budget may rewrite a step, which has products."""
+        if device_counts(module)[1] > 1:
+            return True
+        is_rewritten = self.plan is not None or self.partition_options.get("memory_budget") is not None
+        return is_rewritten and bool(ops_named(module, ("stablehlo.dot_general", "stablehlo.convolution")))
+
     def global_module(self, bytecode: bytes) -> ir.Module:
         """The annotated program with global shapes."""
         return self._read(bytecode, self.plan is not None)[0]
@@ -70,7 +79,9 @@ class Compiler:
             if pinned:
                 manager.add(lambda module: restore_calls(module, pinned), "restore-calls")
             manager.add("optimize-collectives,lower-collectives{target=stablehlo}")
-            manager.add(lambda module: wrap(module, inspections), "wrap").run(module)
+            if device_counts(module)[1] > 1:  # XLA knows no manual regions on one device.
+                manager.add(lambda module: wrap(module, inspections), "wrap")
+            manager.run(module)
         return module
 
     def _read(

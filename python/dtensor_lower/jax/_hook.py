@@ -21,7 +21,6 @@ from typing import TYPE_CHECKING, Any
 
 from dtensor_dialect._jaxlib import ir
 from dtensor_dialect.errors import Diagnostic, Error, diagnostics_to, warn
-from dtensor_dialect.replica_groups import device_counts
 from dtensor_dialect.syntax import bytecode_of
 from dtensor_lower.jax import _internals
 from dtensor_lower.jax._agreement import agree
@@ -129,7 +128,7 @@ def _compile_or_load(module: ir.Module, target: _internals.Target, by_jax: Calla
     name = module.operation.attributes["sym_name"].value
     own = _marked_compiler(name)
     compiler = own or (switch._compiler if switch else _nested_compiler(module))
-    if compiler is None or device_counts(module)[1] == 1:
+    if compiler is None or not compiler.has_work_in(module):
         return _during(None, by_jax)
 
     name, compiler = _MARK.sub("", name), compiler.for_target(target)

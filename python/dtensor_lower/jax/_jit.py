@@ -152,7 +152,7 @@ class _Lowered(jax.stages.Lowered):
     @functools.cached_property
     def _partitioned(self) -> ir.Module:
         module = super().compiler_ir()
-        if module.operation.attributes["mhlo.num_partitions"].value == 1:
+        if not self._compiler.has_work_in(module):
             return module
         return self._compiler.partitioned(bytecode_of(module))
 

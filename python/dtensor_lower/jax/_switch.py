@@ -82,8 +82,8 @@ def enable(fallback: bool = True, partition_options: Mapping[str, Any] | None = 
 
     A program that cannot be partitioned goes to XLA with a warning, or raises an error if `fallback` is false.
     `partition_options` are those of `--spmd-partition`, such as `{"memory_budget": "70GiB"}`. Without a `topology`,
-    each program is planned for the preset that fits its devices. The switch stays on until its `disable()` is called,
-    or until the end of the `with` block that it opens.
+    each program is planned for the preset that fits its devices. A budget also applies to steps on one device.
+    The switch stays on until its `disable()` is called, or until the end of the `with` block that it opens.
     """
     _hook.install()
     switch = Switch(fallback, partition_options or {})

@@ -293,6 +293,25 @@ def test_a_sum_is_rounded_only_when_it_is_whole():
     np.testing.assert_array_equal(tight(*arguments), np.full((4, 16, 16), 2.0**-8))
 
 
+@pytest.mark.parametrize("door", ["jit", "switch", "plan"])
+def test_a_step_on_one_device_meets_its_budget(door):
+    def step(*arguments):
+        return jax.grad(loss)(*arguments)
+
+    weights = np.full((6, 8, 32), 0.01, "f4"), np.full((6, 32, 8), 0.02, "f4")
+    arguments, options = (weights, np.eye(8, dtype="f4"), np.tri(2048, 8, dtype="f4")), {"memory_budget": 400_000}
+    if door == "switch":
+        with dtensor_lower.jax.enable(partition_options=options):
+            compiled = jax.jit(step).lower(*arguments).compile()
+    elif door == "plan":
+        plan = dtensor_lower.jax.auto_shard(step, *arguments, mesh={"x": 1}, **options)
+        compiled = plan.apply(step).lower(*arguments).compile()
+    else:
+        compiled = dtensor_lower.jax.jit(step, partition_options=options).lower(*arguments).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 400_000
+    np.testing.assert_allclose(compiled(*arguments)[0], jax.jit(jax.grad(loss))(*arguments)[0], 1e-3, 1e-6)
+
+
 def test_effects_happen_once():
     seen = []
 
