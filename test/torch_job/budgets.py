@@ -83,6 +83,16 @@ def the_gradient_at_logits_in_parts_can_be_asked_for(folder):
 
 
 @check
+def a_hook_on_logits_in_parts_runs_once(folder):
+    plain, ids, seen = LanguageModel(), tokens(1, 256), []
+    plain.head.register_full_backward_pre_hook(lambda _, gradients: seen.append(1) or (2 * gradients[0],))
+    model = parallelize(copy.deepcopy(plain), memory_budget="1500KiB")
+    model(ids).backward(), plain(ids).backward()
+    assert model.plan.explain().batch_parts and len(seen) == 2
+    assert_same_gradients(model.module, plain)
+
+
+@check
 def ranks_with_their_own_lengths_run_their_losses_in_parts(folder):
     plain, batches = LanguageModel(gives_logits=True), [tokens(1, length) for length in (256, 255, 3, 1)]
     model, own = parallelize(copy.deepcopy(plain), memory_budget="900KiB"), batches[dist.get_rank()]

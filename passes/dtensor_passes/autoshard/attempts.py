@@ -124,6 +124,9 @@ class LayoutPlanner:
 
     def finished(self, attempt: Attempt) -> Attempt:
         """Solves the attempt's form at more length. Other shardings may then leave room for a quicker recipe."""
+        recipe = attempt.form.recipe
+        if attempt.planned.plan.graph.is_eager and recipe and recipe.offloaded and not attempt.excess:
+            return attempt  # The copies bind their shardings and make the layers differ, so a solve is slow and futile.
         most_work = self._unrivalled_work if attempt.excess else _FINAL_WORK
         if attempt.form in self._solved or (solved := self._solve(attempt.form, most_work)).outcome >= attempt.outcome:
             return attempt

@@ -35,6 +35,12 @@ def peak_of(model, inputs, **options):
     return auto_shard(model, inputs, mesh=PAIR, **options).peak_bytes
 
 
+def least_for(model, inputs, means="the least that fits"):
+    with pytest.raises(Error, match=means) as refusal:
+        peak_of(model, inputs, memory_budget=1)
+    return int(refusal.value.message.split("fits is ")[1].split()[0])
+
+
 def test_a_loss_runs_in_parts_and_its_gradient_is_reduced_once():
     model, inputs = LanguageModel(), [tokens(4, 64)]
     budget = peak_of(model, inputs, **WHOLE) // 4
@@ -102,8 +108,8 @@ def test_a_contrastive_loss_stays_whole():
         return (scores.log_softmax(0) * scores.log_softmax(1)).mean()
 
     model, x = Function(function, torch.randn(4, 4)), torch.randn(128, 4)
-    with pytest.raises(Error, match=r"the least that fits is \d+ bytes[.,](?! in \d+ parts)"):
-        peak_of(model, [x], memory_budget=128 * 128)
+    least = least_for(model, [x])
+    assert least > 128 * 128 * 4 and check(model, [x], mesh=PAIR, budget=least).step.figures.peak_bytes <= least
 
 
 def test_a_mask_is_drawn_once_for_all_parts():
@@ -116,10 +122,8 @@ def test_a_mask_is_drawn_once_for_all_parts():
 
 
 def test_the_least_budget_that_is_named_is_met():
-    model, inputs = LanguageModel(), [tokens(2, 8)]
-    with pytest.raises(Error, match="parts of the batch") as refusal:
-        peak_of(model, inputs, memory_budget=1)
-    least = int(refusal.value.message.split("fits is ")[1].split()[0])
+    model, inputs = LanguageModel(), [tokens(1, 8)]
+    least = least_for(model, inputs, "parts of the batch")
     assert pickle.loads(pickle.dumps(auto_shard(model, inputs, mesh=PAIR, memory_budget=least))).peak_bytes <= least
 
 
