@@ -46,6 +46,8 @@ class _OutOfReach(Exception):
 class _Search:
     def __init__(self, trials: Trials, smallest: Callable[[], Fitted] | None) -> None:
         self._trials, self._smallest = trials, smallest
+        self._least = math.inf
+        """The peak of the leanest form, once that has been looked at."""
         self._spenders: dict[tuple[Parts, ...], Spender] = {}
         """By the way in which the batch is cut."""
 
@@ -78,6 +80,8 @@ class _Search:
         for form in (written, best) if trials.offloads else ():
             is_last_resort = form is best and best.peak > trials.budget
             self._spender(form).spend(trials.roomy, offloads=True, is_last_resort=is_last_resort)
+        if trials.is_long and self._least <= trials.budget:
+            return  # Some form fits, and a search for shardings would take as long as all the trials.
         for form in dict.fromkeys((written, trials.best)):
             is_near = form.peak < DOUBT * trials.budget and trials.can_afford(2)
             if trials.budget < form.peak and ((form is trials.best and not trials.is_long) or is_near):
@@ -86,8 +90,10 @@ class _Search:
     def _check_reach(self, foreseen: float) -> None:
         """If the least peak that can be `foreseen` is well over the budget, the leanest form is looked at first."""
         limit = DOUBT * self._trials.budget
-        if self._smallest and min(foreseen, self._trials.best.peak) > limit and self._smallest().peak > limit:
-            raise _OutOfReach
+        if self._smallest and min(foreseen, self._trials.best.peak) > limit:
+            self._least = self._smallest().peak
+            if self._least > limit:
+                raise _OutOfReach
 
     def _cut_ever_finer(self, options: list[Parts], reach: Reach) -> None:
         trials, count, last_peak = self._trials, 1, math.inf
