@@ -70,7 +70,7 @@ def _converted(attr: ir.Attribute, known: dict[ir.Attribute, Any]) -> Any:
     if isinstance(attr, _ARRAYS):
         return tuple(attr)
     if isinstance(attr, ir.ArrayAttr):
-        return tuple([plain(entry, known) for entry in attr])
+        return tuple([_entry(attr, i, known) for i in range(len(attr))])
     if isinstance(attr, _SCALARS):
         return attr.value
     if isinstance(attr, ir.StringAttr):
@@ -78,7 +78,7 @@ def _converted(attr: ir.Attribute, known: dict[ir.Attribute, Any]) -> Any:
     if isinstance(attr, ir.UnitAttr):
         return True
     if isinstance(attr, ir.DictAttr):
-        return Record({(named := attr[i]).name: plain(named.attr, known) for i in range(len(attr))})
+        return Record({(name := attr[i].name): _entry(attr, name, known) for i in range(len(attr))})
     if isinstance(attr, ir.DenseIntElementsAttr) and _is_table(attr.type):
         return _nested(tuple(attr), attr.type.shape)
     for kind in _ENUMS:
@@ -89,6 +89,17 @@ def _converted(attr: ir.Attribute, known: dict[ir.Attribute, Any]) -> Any:
             fields = (name for name, member in vars(kind).items() if isinstance(member, property))
             return Record({name: plain(getattr(kind(attr), name)) for name in fields})
     return str(attr)
+
+
+def _entry(holder: Any, key: int | str, known: dict[ir.Attribute, Any]) -> Any:
+    """Of an array, a dictionary or an op. The bindings cannot hand out dense complex numbers, and abort if they meet
+    them while iterating. The holder's text stands for those."""
+    is_op = not isinstance(holder, ir.Attribute)
+    try:
+        attr = (holder.attributes if is_op else holder)[key]
+    except TypeError:
+        return holder.get_asm(use_local_scope=True, assume_verified=True) if is_op else str(holder)
+    return plain(attr, known)
 
 
 def _is_table(type_: ir.Type) -> bool:
@@ -106,4 +117,4 @@ def _nested(flat: tuple[int, ...], shape: list[int]) -> Any:
 
 
 def plain_attributes(op: ir.Operation, known: dict[ir.Attribute, Any]) -> dict[str, Any]:
-    return {name: plain(op.attributes[name], known) for name in op.attributes}
+    return {name: _entry(op, name, known) for name in op.attributes}

@@ -46,8 +46,7 @@ class AttributeDecoder:
             try:
                 attr = attributes[key]
             except TypeError:  # The bindings cannot hand out dense complex numbers.
-                found["$literal"] = literal(op)
-                found["$is_splat"] = False
+                found |= {"$is_splat": False, "$literal": literal(op)} if name in _CONSTANTS else {key: literal(op)}
                 continue
             if key == "value" and name in _CONSTANTS:
                 found |= self._constants.get(attr) or self._constants.setdefault(attr, self._constant(attr))

@@ -23,7 +23,7 @@ def read_combiners(op: ir.Operation) -> tuple[str | None, ...]:
     for index in range(len(op.regions)):
         block = op.regions[index].blocks[0]
         inner = [view.operation for view in block]
-        if len(inner) != 2 or not (found := _recognize(block, inner)) or found[0] is None:
+        if len(inner) != 2 or not (found := _recognize(block, inner)) or None in found:
             _tidy(op)
             found = _recognize(block, [view.operation for view in block])
         else:

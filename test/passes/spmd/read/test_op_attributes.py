@@ -3,10 +3,13 @@
 import gc
 import types
 
+import pytest
+
 import dtensor_lower
 from dtensor_passes.spmd.read.entry_functions import read_graphs
 from dtensor_passes.spmd.read.prepare import prepare
 from dtensor_passes.spmd.rules import RuleBook
+from partitioning import partitioned
 
 PROGRAM = """
 func.func @main(%x: tensor<8x4xf32> {mhlo.sharding = "{devices=[2,1]0,1}"}, %z: tensor<2xcomplex<f32>>)
@@ -72,3 +75,19 @@ def test_large_constants_are_equal_only_if_their_elements_are():
     graph, _ = read("\n".join([f"func.func @main() -> ({results}) {{", *lines, f"return %0, %1, %2 : {results}", "}"]))
     first, second, third = (node.attributes["$literal"] for node in graph.body.nodes[:3])
     assert first == third != second
+
+
+@pytest.mark.parametrize("form", ["%s", "[%s]", "{scale = %s}"])
+def test_calls_that_differ_in_a_complex_attribute_are_read_and_told_apart(form):
+    first, second = (form % f"dense<(1.0, {n}.0)> : tensor<complex<f32>>" for n in (2, 3))
+    text = f"""
+    sdy.mesh @mesh = <["x"=2]>
+    func.func @main(%x: tensor<8xf32> {{sdy.sharding = #sdy.sharding<@mesh, [{{}}]>}}) -> tensor<8xf32> {{
+      %0 = stablehlo.custom_call @kernel(%x) {{setting = {first}}} : (tensor<8xf32>) -> tensor<8xf32>
+      %1 = stablehlo.custom_call @kernel(%x) {{setting = {second}}} : (tensor<8xf32>) -> tensor<8xf32>
+      %2 = stablehlo.add %0, %1 : tensor<8xf32>
+      return %2 : tensor<8xf32>
+    }}"""
+    graph, _ = read(text)
+    assert len({node.attributes["setting"] for node in graph.body.nodes if "setting" in node.attributes}) == 2
+    assert dtensor_lower.explain(partitioned(text)).bytes_per_device == 0
