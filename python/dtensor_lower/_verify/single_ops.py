@@ -27,7 +27,7 @@ from .tolerance import Tolerance, loses_negative_zeros, result_tolerances
 
 _NOT_REPEATABLE = {f"stablehlo.{name}" for name in ("rng", "infeed", "outfeed", "send", "recv")}
 _PYTHON_CALLBACK = re.compile(r"xla_\w*python_\w*callback")
-_ABOUT_DEVICES = ("all_", "collective_", "reduce_scatter", "partition_id", "replica_id", "enter", "leave")
+_ABOUT_DEVICES = ("all_", "collective_", "reduce_scatter", "partition_id", "replica_id")
 _BATCH_BYTES, _BATCH_OPS = 1 << 28, 40
 _ALONE = "ops match their unsharded forms, each run alone"
 
@@ -63,7 +63,13 @@ class SingleOps:
         return drawn_inputs(values, self._seed, self._positive, with_zeros)
 
     def first_wrong(self, arrays: list[np.ndarray], any_zero: bool) -> WrongOp | None:
-        """Runs the program again, with the result of every op outside loops and branches exposed."""
+        """Runs the program again, with the result of every op outside loops and branches exposed.
+
+        None also if the graph has no unsharded form, because its values are manual or its rows lie in slots.
+        """
+        is_pinned = any(choice.rule.pinned for choice in self._prober.choices.values())
+        if is_pinned or any(value.sharding.manual for value in self.values):
+            return None
         probe = self._prober.all_ops()
         got, want = self._execute(self._jobs(probe, arrays))
         return self._compare(probe, _tolerances(probe, any_zero), got, want)
@@ -119,7 +125,7 @@ class SingleOps:
         if choice is None:
             whole = not node.rules and not node.regions and node.name == "stablehlo.custom_call"
             return "has no rule, and is run whole" if whole else None
-        if node.name.removeprefix("stablehlo.").startswith(_ABOUT_DEVICES):
+        if choice.rule.pinned or node.name.removeprefix("stablehlo.").startswith(_ABOUT_DEVICES):
             return "has no unsharded form"
         values, shardings = node.operands + node.results, choice.operands + choice.results
         size = total_bytes(values)

@@ -30,7 +30,9 @@ from .reference import has_manual_regions, make_reference, why_no_reference
 from .single_ops import SingleOps, total_bytes, why_not_comparable
 from .tolerance import loses_negative_zeros, result_tolerances
 
-_REWRITTEN = "the rewrite for a pipeline or a memory budget, which only a run of the whole program can check"
+_REWRITTEN = (
+    "the partitioner's rewrites, as for a pipeline or a budget, which only a run of the whole program can check"
+)
 
 
 def verify(
@@ -128,9 +130,7 @@ class Verifier:
 
     def _first_wrong_op(self, arrays: list[np.ndarray], any_zero: bool, max_bytes: int) -> Difference | None:
         self._progress("a result differs; looking for the first wrong op")
-        has_manual_values = any(value.sharding.manual for value in self._ops.values)
-        wrong = None if has_manual_values else self._ops.first_wrong(arrays, any_zero)
-        if wrong is None:
+        if (wrong := self._ops.first_wrong(arrays, any_zero)) is None:
             return self._ops.check_alone(self._ops.body.walk(), max_bytes).difference
         inside = [node for region in wrong.node.regions for node in region.walk()]
         return self._ops.check_alone(inside, max_bytes).difference or wrong.difference
