@@ -63,9 +63,8 @@ def _spread_or_keep(b: Editor, loop: Node, spread: set[Value]) -> None:
         b.keep(loop)
         return
     made = _spread(b, scan, axes)
-    for (
-        stack
-    ) in scan.writes:  # JAX saves the trips' offsets for the gradient's loop, which must know them to be spread.
+    # JAX saves the trips' offsets for the gradient's loop, which must know them to be spread.
+    for stack in scan.writes:
         if stack.whole.tensor.dtype.is_integer and (offsets := TripIndices(scan.loop).series(stack.layer)) is not None:
             table = b.table(offsets[:: -1 if scan.layers.backward else 1].tolist())
             made[stack.whole] = b.convert(table, stack.whole.tensor.dtype)

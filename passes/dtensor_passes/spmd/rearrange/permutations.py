@@ -34,7 +34,7 @@ class Permutation:
                 return False
             found = self.is_inverse(node.operands[0]) if node.attributes.get("$ascends") else None
         elif node.name == _SCATTER and len(node.operands) == 3 and _is_count(node.operands[2]):
-            found = self.is_inverse(node.operands[1]) if node.attributes["$overwrites"] else None
+            found = self.is_inverse(node.operands[1]) if node.attributes.get("$overwrites") else None
         else:
             return None
         return None if found is None else not found

@@ -37,7 +37,8 @@ def route_by_blocks(b: Editor) -> None:
                 continue
             followed.update(thread.nodes)
             makers = sorted((end for end, value in thread.ends if end and end is value.node), key=lambda x: x.position)
-            if order := next(filter(None, map(Permutation.made_by, makers)), None):
+            order = next(filter(None, map(Permutation.made_by, makers)), None)
+            if order and order.sort.position < node.position:
                 _route(b, thread, order)
 
 
@@ -67,11 +68,14 @@ def _route(b: Editor, thread: Thread, order: Permutation) -> None:
             rebuilt.append(node)
     borders = [(node, x) for node, x in thread.ends if node is x.node or x in routed]
     undoing = {node: x for node, x in borders if node and _undoes(node, x, thread.dims[x], order)}
-    if any(undoing.get(node) is not x and (x in routed or math.prod(x.shape) > order.size) for node, x in borders):  # type: ignore[arg-type]
+    # No other op may see routed rows. It may make one number for each row, which is cheap to fetch from its place.
+    others = (x for node, x in borders if node is None or undoing.get(node) is not x)
+    if any(x in routed or math.prod(x.shape) > order.size for x in others):
         return
-    exits, products = [node for node, x in undoing.items() if x in routed], list(filter(grouped_rule, rebuilt))
+    exits = [node for node, x in undoing.items() if x in routed]
+    products = list(filter(grouped_rule, rebuilt))
     sizes, nodes = products[0].operands[2], {*rebuilt, *exits}
-    around = next((region.nodes for region in b.body.regions() if nodes <= set(region.nodes)), None)
+    around = next((region.nodes for region in b.body.regions() if {order.sort, *nodes} <= set(region.nodes)), None)
     if around is None or not b.are_untouched(nodes) or any(node.operands[2] is not sizes for node in products):
         return
     entering = {x for node in rebuilt for x in node.operands if x in thread.dims} - routed
@@ -84,6 +88,7 @@ def _route(b: Editor, thread: Thread, order: Permutation) -> None:
     rebuilt += [node for node in later if node.results[0] not in thread.dims and node not in b.edits]
     b.edits |= {node: functools.partial(rows.rebuild, node) for node in rebuilt}
     b.edits |= {node: functools.partial(rows.leave, node) for node in exits}
+    # JAX checks that the inverse's indices are in range. They always are, and the check would keep the old sort.
     for check in (user for node in undoing for x in origins(node.operands[1], wrapping=True) for user in x.users):
         if (outcome := order.outcome(check)) is not None:
             b.edits[check] = functools.partial(_decide, b, check, outcome)
@@ -123,7 +128,8 @@ def _blocks(b: Editor, thread: Thread, order: Permutation, products: list[Node],
         rows += [(node.operands[0], 0) for node in thread.nodes if node.name == "stablehlo.gather"]
         tokens, experts = _first_split(rows), _first_split(matrices)
     near = experts[len(experts) - sum(axis in b.names.mesh_axes[-1] for axis in experts) :]
-    share, held = moved / ax.count(independent_part(tokens + experts, ())), sum(x.tensor.bytes for x, _ in matrices)
+    share = moved / ax.count(independent_part(tokens + experts, ()))
+    held = sum(x.tensor.bytes for x, _ in matrices)
     blocks = Blocks.of(tokens, next((axes for axes in ((), near) if held <= share * ax.count(axes)), experts))
     count, devices = ax.count(blocks.tokens), ax.count(blocks.experts)
     # All devices meet in each hop, so all must count the same hops, which those of a manual region may not.

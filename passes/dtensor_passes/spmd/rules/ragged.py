@@ -100,7 +100,7 @@ class DealRule(Rule):
 
 
 class ArgsortRule(Rule):
-    pass
+    """The stable order of each block's keys."""
 
 
 def grouped_rule(node: Node) -> RaggedDotRule | None:

@@ -9,9 +9,11 @@ import pytest
 from jax import lax
 
 import dtensor_lower
-from partitioning import array, assert_right, partitioned
+from dtensor_passes.spmd.materialize.site import Site
+from partitioning import array, assert_right, partitioned, verification
 
 ALL, TOKENS, EXPERTS = ("x", "y"), 2048, 8
+FORWARD = (EXPERTS, 4, 256), (EXPERTS, 256, 4), (TOKENS, 4)
 ROUTINGS = {
     "even": np.random.default_rng(0).integers(0, EXPERTS, (TOKENS, 2)),
     "all to one": np.full((TOKENS, 2), 6),
@@ -94,6 +96,41 @@ def test_rows_travel_there_and_back_once_and_no_device_sorts_all(layer):
     assert dtensor_lower.explain(text).bytes_per_device < 1.3 * there_and_back_twice
     assert f"tensor<{2 * TOKENS}x256x" not in text
     assert set(re.findall(r'"stablehlo.sort".*?\}\) : \(tensor<(\w+)>', text, re.DOTALL)) == {"1x640xi32"}
+
+
+def inverted_by_adding(up, down, x, chosen):
+    order = jnp.argsort(chosen.ravel())
+    y = experts(up, down, x[order // 2], jnp.bincount(chosen.ravel(), length=len(up)))
+    return y[jnp.zeros_like(order).at[order].add(jnp.arange(order.size))]
+
+
+def sorted_afterwards(up, down, x, chosen):
+    y = experts(up, down, x[chosen.ravel()], jnp.full(len(up), chosen.size // len(up)))
+    return jnp.zeros_like(y).at[jnp.argsort(chosen.ravel())].set(y)
+
+
+def forward(layer):
+    traced = jax.jit(layer).trace(*(array(s, ALL) for s in FORWARD), array((TOKENS, 2), ALL, dtype="i4"))
+    return traced.lower(lowering_platforms=("tpu",)).as_text()
+
+
+@pytest.mark.parametrize("layer", [inverted_by_adding, sorted_afterwards])
+def test_rows_that_are_not_known_to_be_sorted_and_unsorted_get_no_slots(layer):
+    assert "dtensor.filled" not in partitioned(forward(layer))
+
+
+def test_padding_tokens_need_no_hop(monkeypatch):
+    monkeypatch.setattr(Site, "shift", lambda site, x, *_: x)  # A row that waits for a hop now meets the wrong matrix.
+    text, rng = forward(by_indexing), np.random.default_rng(2)
+    assert "dtensor.rare" in partitioned(text)
+    inputs = [rng.normal(0, 1 / 8, shape).astype("f4") for shape in FORWARD]
+    assert_right(text, [*inputs, np.where(rng.random((TOKENS, 1)) < 0.5, ROUTINGS["even"], EXPERTS).astype("i4")])
+
+
+def test_slots_can_be_verified_one_op_at_a_time():
+    result = verification(forward(by_indexing), max_bytes=1 << 14)
+    assert result.ok and result.checked
+    assert any("ragged_dot" in line and "no unsharded form" in line for line in result.skipped)
 
 
 def planned(hosts):

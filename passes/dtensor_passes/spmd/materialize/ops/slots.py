@@ -22,38 +22,36 @@ def emit_argsort(site: Site, rule: ArgsortRule) -> Sequence[ir.Value]:
 
 def emit_deal(site: Site, rule: DealRule) -> Sequence[ir.Value]:
     """The rows queue for the slots of their devices, around a ring. What one device cannot take is the next one's
-    `carry`, and comes before its own rows. Blanks fill the slots that stay empty."""
+    `carry`, and comes before its own rows. The slots that stay `free` get the rows without an expert, and blanks."""
     b, (groups,), (blocks, slots) = site.b, site.operands, site.shape
     devices, each, rows = rule.devices, rule.experts // rule.devices, shape_of(groups)[1]
-
-    def device_of(x: ir.Value) -> ir.Value:
-        return b.arithmetic("minimum", b.arithmetic("divide", x, each), devices - 1)
 
     def reduced(reduction: str, x: ir.Value) -> ir.Value:
         return b.reducing("reduce", reduction, x, shape_of(x)[:-1], dimensions=array([x.type.rank - 1]))
 
-    def count(direction: str, x: ir.Value, size: int) -> ir.Value:
-        """For each number below `size`, how many of a block's `x` compare so with it."""
-        wide = (blocks, size, shape_of(x)[1])
-        holds = b.compare(direction, b.broadcast(x, wide, [0, 2]), b.iota(wide, 1))
+    def count(direction: str, x: ir.Value, numbers: ir.Value) -> ir.Value:
+        """For each of a block's numbers, how many of its `x` compare so with it."""
+        wide = (*shape_of(numbers), shape_of(x)[1])
+        holds = b.compare(direction, b.broadcast(x, wide, [0, 2]), b.broadcast(numbers, wide, [0, 1]))
         return reduced("Add", b.convert(holds, b.i32))
 
-    excess = b.arithmetic("subtract", count("EQ", device_of(groups), devices), slots // devices)
+    groups = b.pad(groups, [0, 0], [0, slots - rows], value=b.index(rule.experts))
+    is_real, homes = b.compare("LT", groups, b.index(rule.experts)), b.arithmetic("divide", groups, each)
+    excess = b.arithmetic("subtract", count("EQ", homes, b.iota((blocks, devices), 1)), slots // devices)
     # In a second lap, the carry has passed the device at which the ring's true carry is zero.
     sums = running_sum(b, b.pad(b.concatenate([excess, excess], 1), [0, 1], [0, -1]))
     carry = part(b, b.like("subtract", sums, running_sum(b, sums, "Min")), 1, devices, devices)
-    blanks = b.arithmetic("maximum", b.like("negate", b.like("add", carry, excess)), 0)
-    queues = b.concatenate([device_of(groups), count("LE", running_sum(b, blanks), slots - rows)], 1)
+    free = b.arithmetic("maximum", b.like("negate", b.like("add", carry, excess)), 0)
+    fillers = running_sum(b, b.convert(b.like("not", is_real), b.i32))
+    queues = b.select(is_real, homes, count("LT", running_sum(b, free), fillers))
     places = b.iota(site.shape, 1)
     slot = _sorted_by(b, _sorted_by(b, queues, places), places)
     slot = b.arithmetic(
         "remainder", b.like("add", slot, b.broadcast(part(b, carry, 1, 0, 1), site.shape, [0, 1])), slots
     )
 
-    groups = b.pad(groups, [0, 0], [0, slots - rows], value=b.index(rule.experts))
     hops = b.like("subtract", b.arithmetic("divide", slot, slots // devices), queues)
     hops = b.arithmetic("remainder", b.arithmetic("add", hops, devices), devices)
-    is_real = b.compare("LT", groups, b.index(rule.experts))
     labels = b.like("add", b.arithmetic("multiply", hops, each), b.arithmetic("remainder", groups, each))
     farthest = reduced("Max", b.select(is_real, hops, b.fill(site.shape, b.i32, 0)))
     source = _sorted_by(b, slot, places)
