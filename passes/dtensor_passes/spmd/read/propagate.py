@@ -108,13 +108,13 @@ def propagate(body: Region, only: Set[Value] | None = None) -> None:
             queued[index := queue.popleft()] = False
             if is_settled[index]:
                 continue
-            is_settled[index] = True
             for value in settler.settle(found[index]):
                 for other in touching[value]:
                     is_settled[other] = False
                     if not queued[other] and ranks[other] <= stage:
                         queued[other] = True
                         queue.append(other)
+            is_settled[index] = True
 
 
 class _Settler:
@@ -127,10 +127,10 @@ class _Settler:
         """Gives the values that have changed."""
         values = edge.operands + edge.results
         if self._only is not None:
-            return list(_settle(edge, self._only))
+            return _settle_fully(edge, self._only)
         key = edge.rule, edge.node.name, *map(_state, values), *map(values.index, values)
         if (changes := self._known.get(key)) is None:
-            changes = self._known[key] = [(values.index(value), value.sharding) for value in _settle(edge, None)]
+            changes = self._known[key] = [(values.index(value), value.sharding) for value in _settle_fully(edge, None)]
         for index, sharding in changes:
             values[index].sharding = sharding
         return [values[index] for index, _ in changes] if changes else []
@@ -143,6 +143,14 @@ def _rank(edge: Edge) -> int:
     if edge.node.name == "stablehlo.broadcast_in_dim":
         return 3 if math.prod(edge.results[0].shape) > math.prod(edge.operands[0].shape) else 1
     return 2 if edge.rule.heavy or edge.rule.reduced else 1
+
+
+def _settle_fully(edge: Edge, only: Set[Value] | None) -> list[Value]:
+    """Until nothing changes any more. Gives the values that have changed."""
+    changed = list[Value]()
+    while more := list(_settle(edge, only)):
+        changed += more
+    return changed
 
 
 def _settle(edge: Edge, only: Set[Value] | None) -> Iterator[Value]:
