@@ -19,6 +19,7 @@ def auto_shard(
     *,
     mesh: Mapping[str, int] | str | None = None,
     memory_budget: int | str | None = None,
+    host_budget: int | str | None = None,
     keep: str = "all",
     topology: str | os.PathLike[str] | None = None,
     time_limit: float | None = AutoShard.time_limit,
@@ -40,6 +41,7 @@ def auto_shard(
     keywords = {
         "mesh": mesh,
         "memory_budget": memory_budget,
+        "host_budget": host_budget,
         "keep": keep,
         "topology": topology,
         "time_limit": time_limit,

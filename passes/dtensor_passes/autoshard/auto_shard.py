@@ -23,6 +23,7 @@ class AutoShard(ShardingOptions):
     mesh: axes such as data:2,model:4, or auto:N to choose the shape too; by default the module's.
     memory-budget: the most bytes that a device may hold at once. Under it the search also chooses what is kept or
         computed again, and parts of the batch, as --spmd-partition does.
+    host-budget: the most bytes of kept values that a device may put on its host, as for --spmd-partition.
     keep: which of the input's annotations bind.
     topology: a preset or a JSON file that gives the speeds of devices and links.
     time-limit: seconds after which the best plan so far is taken. Without it no clock enters the plan.

@@ -69,6 +69,7 @@ class ShardingOptions:
     microbatches: int | None = None
     schedule: Literal["gpipe", "1f1b", "zero-bubble"] | None = None
     random_bits: Literal["exact", "philox", "per-shard"] = "exact"
+    host_budget: ByteSize | None = None
 
     def __post_init__(self) -> None:
         if self.time_limit is not None and not self.time_limit > 0:

@@ -52,7 +52,8 @@ class LayoutSearch:
         is_annotated: bool = False,
     ) -> None:
         self._options, self._location, self._start = options, location, time.monotonic()
-        self._topology, self.book = Topology.load(options.topology), RuleBook(random_bits=options.random_bits)
+        self._topology = Topology.load(options.topology).within(options.host_budget)
+        self.book = RuleBook(random_bits=options.random_bits)
         try:
             any_order = is_annotated or bool(self._topology.axes or options.batch_axis)
             self._meshes = allowed_meshes(options.mesh, stated, self._topology, any_order)

@@ -48,15 +48,23 @@ def _network(devices: int, rate: float) -> _Fields:
     return {"levels": [{"devices": devices, "latency": 10e-6, "bandwidth": rate * _GIGA}]}
 
 
+def _host(memory: float, devices: int) -> _Fields:
+    """Its memory is in GB."""
+    return {"host_memory_bytes": memory * _GIGA / devices}
+
+
 _FLAT = {"torus": {"dimensions": 2, "wraps_at": 16}}
 _CUBES = {"torus": {"dimensions": 3, "wraps_at": 4}}
 _WIDE = {"matmul_tile": 256}
-_A100 = _gpu(312, 80 * _GIB, 2039, 300, 16, i8=624, tf32=156, highest=19.5, f64=19.5) | _ON_A100S
-_H100 = _gpu(989, 80 * _GIB, 3350, 450, 64, i8=1979, f8=1979, tf32=495, highest=67, f64=67)
+_DGX = _host(2048, _HOST_SIZE)
+_A100 = _gpu(312, 80 * _GIB, 2039, 300, 16, i8=624, tf32=156, highest=19.5, f64=19.5) | _ON_A100S | _DGX
+_H100 = _gpu(989, 80 * _GIB, 3350, 450, 64, i8=1979, f8=1979, tf32=495, highest=67, f64=67) | _DGX
 _H200 = _H100 | {"memory_bytes": 141 * _GIB, "memory_bandwidth": 4800 * _GIGA}
-_B200 = _gpu(2250, 180 * _GIB, 8000, 900, 64, i8=4500, f8=4500, tf32=1100, highest=80, f64=40)
-_GB200 = _gpu(2500, 186 * _GIB, 8000, 900, 225, i8=5000, f8=5000, tf32=1250, highest=90, f64=45)
-_MI300X = _gpu(1307, 192 * _GIB, 5300, 448, 64, i8=2615, f8=2615, tf32=654, highest=163, f64=163)
+_B200 = _gpu(2250, 180 * _GIB, 8000, 900, 64, i8=4500, f8=4500, tf32=1100, highest=80, f64=40) | _DGX
+_GB200 = _gpu(2500, 186 * _GIB, 8000, 900, 225, i8=5000, f8=5000, tf32=1250, highest=90, f64=45) | _host(480, 2)
+_MI300X = _gpu(1307, 192 * _GIB, 5300, 448, 64, i8=2615, f8=2615, tf32=654, highest=163, f64=163) | _host(
+    1536, _HOST_SIZE
+)
 
 PRESET_FIELDS: dict[str, _Fields] = {
     "default": {"flops": 1e12, "latency": 0, "bandwidth": 100e9, "memory_bandwidth": 20e12, "achieved": {"overlap": 0}},
@@ -70,12 +78,12 @@ PRESET_FIELDS: dict[str, _Fields] = {
     "dgx-b200": _B200 | _network(_HOST_SIZE, 50),
     "gb200-nvl72": _GB200 | _network(72, 50),
     "mi300x": _MI300X | _network(_HOST_SIZE, 50) | {"peer_bandwidth": 64 * _GIGA},
-    "tpu-v4": _tpu(275, 32 * _GIB, 1200, 45, 16) | _CUBES | _network(4096, 6.25),
-    "tpu-v5e": _tpu(197, 16 * _GIB, 819, 50, 16, i8=394) | _FLAT | _network(256, 3.125),
-    "tpu-v5p": _tpu(459, 95 * _GIB, 2765, 100, 16, i8=918) | _CUBES | _network(8960, 6.25),
-    "tpu-v6e": _tpu(918, 32 * _GIB, 1640, 100, 32, i8=1836) | _FLAT | _WIDE | _network(256, 12.5),
+    "tpu-v4": _tpu(275, 32 * _GIB, 1200, 45, 16) | _CUBES | _network(4096, 6.25) | _host(400, 4),
+    "tpu-v5e": _tpu(197, 16 * _GIB, 819, 50, 16, i8=394) | _FLAT | _network(256, 3.125) | _host(192, 4),
+    "tpu-v5p": _tpu(459, 95 * _GIB, 2765, 100, 16, i8=918) | _CUBES | _network(8960, 6.25) | _host(448, 4),
+    "tpu-v6e": _tpu(918, 32 * _GIB, 1640, 100, 32, i8=1836) | _FLAT | _WIDE | _network(256, 12.5) | _host(720, 4),
     # JAX sees each chip as two devices, so this is half of one.
-    "tpu-7x": _tpu(1155, 96 * _GIB, 3700, 50, 16, f8=2300) | _CUBES | _WIDE | _network(2 * 9216, 6.25),
+    "tpu-7x": _tpu(1155, 96 * _GIB, 3700, 50, 16, f8=2300) | _CUBES | _WIDE | _network(2 * 9216, 6.25) | _host(960, 8),
 }
 
 _KINDS = {

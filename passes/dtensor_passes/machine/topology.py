@@ -26,6 +26,8 @@ from .presets import PRESET_FIELDS
 VERSION = 1
 MAX_FILE_BYTES = 1 << 20
 _MAX_LEVELS = _MAX_DIMENSIONS = 8
+_HOST_SHARE = 1 / 4
+"""Of a host's memory, for kept values. An allocator of pinned memory may round each of them up to twice its size."""
 
 
 class Achieved(NamedTuple):
@@ -63,6 +65,10 @@ class Topology:
     """To or from the host's memory. 0 if the machine states none."""
     copies_slices: bool = False
     """Whether a slice is copied before a matmul reads it, as it is for a GPU's library."""
+    host_memory_bytes: float = math.inf
+    """The host's memory, over the number of its devices."""
+    host_budget: int | None = field(default=None, compare=False)
+    """The option of that name. It is no part of the machine, so no file has it."""
 
     @staticmethod
     def load(source: Topology | str | os.PathLike[str] | None = None) -> Topology:
@@ -116,6 +122,20 @@ class Topology:
         """The default topology only ranks plans, so its seconds are not shown to people."""
         return self != PRESETS["default"]
 
+    @property
+    def host_room(self) -> float:
+        """The most bytes of kept values that a device may put on its host."""
+        if self.host_budget is not None:
+            return self.host_budget
+        return _HOST_SHARE * self.host_memory_bytes if self.host_memory_bytes < math.inf else self.memory_bytes
+
+    def within(self, host_budget: int | None) -> Topology:
+        return self if host_budget is None else replace(self, host_budget=host_budget)
+
+    def host_room_with(self, memory_bytes: float) -> int:
+        """The same on a host that really has so much memory for each device."""
+        return int(min(self.host_room, _HOST_SHARE * memory_bytes))
+
     def seconds(self, kind: str, span: Span, operand_bytes: float) -> float:
         """The time of a collective such as "all_reduce". Over several named axes it goes at the pace of the slowest."""
         if span.group_size < 2:
@@ -163,7 +183,7 @@ def _preset(name: str) -> Topology | None:
     return replace(preset, name=name, levels=(preset.levels[0]._replace(devices=int(found[2])),))
 
 
-_UNLIMITED = ("memory_bandwidth", "peer_bandwidth", "memory_bytes")
+_UNLIMITED = ("memory_bandwidth", "peer_bandwidth", "memory_bytes", "host_memory_bytes")
 """The keys that are infinite unless they are given."""
 _KEYS = ("version", "description", "flops", *_UNLIMITED, *Link._fields, "axes", "levels", "torus", "host_bandwidth")
 _RATE_KEYS = ("flops_by_bits", "flops_by_type", "matmul_tile", "launch", "copies_slices", "achieved")

@@ -50,6 +50,8 @@ class SpmdPartition:
     topology: a preset or a JSON file; plans then minimise time instead of bytes, and hide communication.
     memory-budget: the most bytes that a device may hold. The fastest step that fits is taken, with values kept or
         computed again, the batch in parts, and values on the host. Without it the program's choices stand.
+    host-budget: the most bytes of those values that a device may put on its host. By default that is a quarter of its
+        share of the host's memory, as the topology states it.
     share-limit: how many bytes of gathered values a device may keep for later ops. With a topology it may
         spend as many again on starting collectives early. By default that is 1GiB, or more where a machine gains by it.
     halo-side: which operand of a convolution is exchanged where both are split along a window.
@@ -88,6 +90,7 @@ class SpmdPartition:
     microbatches: int | None = None
     schedule: Literal["gpipe", "1f1b", "zero-bubble"] | None = None
     memory_budget: ByteSize | None = None
+    host_budget: ByteSize | None = None
     verifies_unregistered: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
@@ -118,7 +121,7 @@ class SpmdPartition:
 
     def _search(self, module: ir.Module) -> tuple[list[Plan], Originals]:
         prepared, book, plans = prepare(module, self.num_partitions), RuleBook(self.halo_side, self.random_bits), []
-        planner = self.planner(Topology.load(self.topology), prepared.annotations.mesh)
+        planner = self.planner(Topology.load(self.topology).within(self.host_budget), prepared.annotations.mesh)
         graphs = read_graphs(prepared, book)
         has_stages = self.pipeline and any(map(may_have_stages, graphs))
         is_rewritten = has_stages or self.memory_budget is not None

@@ -60,7 +60,7 @@ def auto_shard(
     if set(own) == set(devices):
         devices = own  # JAX takes only one order of the devices in a program, and the function may name a mesh.
 
-    shared = {name: options[name] for name in ("topology", "random_bits") if options.get(name) is not None}
+    shared = {name: options.get(name) for name in ("topology", "random_bits", "memory_budget", "host_budget")}
     compiler = Compiler.of(shared).for_target(_internals.Target(devices, {}))
     options |= compiler.partition_options
     sizes = dict(mesh.shape) if isinstance(mesh, jax.sharding.Mesh | jax.sharding.AbstractMesh) else mesh

@@ -22,6 +22,7 @@ from dtensor_lower.jax._internals import Target
 from dtensor_lower.jax._planned_module import Recorded, make_plannable
 from dtensor_lower.jax._wrap import wrap
 from dtensor_passes.machine.presets import preset_for
+from dtensor_passes.machine.this_host import memory_of_this_host
 from dtensor_passes.machine.topology import Topology
 from dtensor_passes.options import checked_keywords
 from dtensor_passes.spmd.read.annotations import HLO
@@ -54,7 +55,10 @@ class Compiler:
             implied["random_bits"] = "philox"
         elif _has_flag(target, _PER_SHARD_BITS):
             implied["random_bits"] = "per-shard"
-        return dataclasses.replace(self, partition_options={**implied, **self.partition_options})
+        options = {**implied, **self.partition_options}
+        if "memory_budget" in options and (share := _host_memory_for(target.devices)):
+            options.setdefault("host_budget", Topology.load(options.get("topology")).host_room_with(share))
+        return dataclasses.replace(self, partition_options=options)
 
     def has_work_in(self, module: ir.Module) -> bool:
         """On one device there is nothing to partition, but a budget may rewrite a step, which has products."""
@@ -106,6 +110,15 @@ def _preset_for(devices: Sequence[Any]) -> str | None:
     """JAX gives the same `slice_index` to the GPUs that NVLink joins, and to the TPUs of one slice."""
     hosts, slices = ([getattr(device, name, 0) for device in devices] for name in ("process_index", "slice_index"))
     return preset_for(devices[0].device_kind, hosts, slices) if devices else None
+
+
+def _host_memory_for(devices: Sequence[Any]) -> float | None:
+    """What each has, if all are accelerators of this process. Several processes must plan alike on any hosts."""
+    import jax
+
+    if not devices or devices[0].platform == "cpu" or not set(devices) <= set(jax.local_devices()):
+        return None
+    return memory_of_this_host() / len(jax.local_devices())
 
 
 def _has_flag(target: Target, name: str) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import os
 import re
 import socket
@@ -27,8 +28,9 @@ from dtensor_lower.torch._structure import tensors_in, with_inputs
 from dtensor_lower.torch._verify import Comparison, compare, twin_of
 from dtensor_passes.autoshard.options import ShardingOptions
 from dtensor_passes.machine.presets import preset_for
+from dtensor_passes.machine.this_host import memory_of_this_host
 from dtensor_passes.machine.topology import Topology
-from dtensor_passes.options import checked_keywords
+from dtensor_passes.options import with_keywords
 
 
 def auto_shard(
@@ -43,6 +45,7 @@ def auto_shard(
     topology: str | os.PathLike[str] | None = None,
     whole_outputs: bool | None = None,
     reduce_dtype: torch.dtype | None = None,
+    host_budget: int | str | None = None,
 ) -> ModelPlan:
     """Plans the forward and backward passes of `model(*args, **kwargs)`. The tensors may be on the meta device.
 
@@ -55,6 +58,7 @@ def auto_shard(
     whole_outputs: whether outputs are plain tensors or DTensors. By default they are plain, unless one of them is a
         loss or an input is a DTensor. A scalar is always plain.
     reduce_dtype: `torch.bfloat16` lets the ranks sum gradients in autocast's type, and not in their parameters'.
+    host_budget: the most that a rank may keep in pinned memory. By default a quarter of its share of the host's memory.
     """
     if isinstance(model.forward, Entry):
         raise Error("the model is sharded already; plan for a plain one, which may be on the meta device")
@@ -62,7 +66,7 @@ def auto_shard(
         raise Error(f"args is a {type(args).__name__}; expected a tuple of the model's arguments, or kwargs=...")
     ranks, inputs = Ranks(mesh) if isinstance(mesh, DeviceMesh) else None, (args, dict(kwargs or {}))
     planner = planner_for(
-        mesh_axes(mesh), ranks, memory_budget, optimizer_states, topology, whole_outputs, reduce_dtype
+        mesh_axes(mesh), ranks, memory_budget, optimizer_states, topology, whole_outputs, reduce_dtype, host_budget
     )
     if ranks is None:
         with device_for(model) as device:
@@ -83,17 +87,32 @@ def planner_for(
     topology: str | os.PathLike[str] | None = None,
     whole_outputs: bool | None = None,
     reduce_dtype: torch.dtype | None = None,
+    host_budget: int | str | None = None,
 ) -> StepPlanner:
     """Checks the options. Ranks on GPUs that have a preset plan for that."""
     if type(optimizer_states) is not int or optimizer_states < 0:
         raise Error(f"optimizer_states is {optimizer_states!r}; expected 0 or more")
     if reduce_dtype not in (None, torch.bfloat16, torch.float16, torch.float32):
         raise Error(f"reduce_dtype is {reduce_dtype!r}; expected torch.bfloat16, torch.float16 or torch.float32")
-    budget = checked_keywords(ShardingOptions, {"memory_budget": memory_budget}).get("memory_budget")
+    asked = with_keywords(ShardingOptions, {"memory_budget": memory_budget, "host_budget": host_budget})
     if topology is None and ranks and ranks.device.type == "cuda":
         kinds, hosts = zip(*ranks.on_all(lambda: (torch.cuda.get_device_name(ranks.device), socket.gethostname())))
         topology = preset_for(kinds[0], hosts)
-    return StepPlanner(mesh, budget, optimizer_states, Topology.load(topology), whole_outputs, reduce_dtype)
+    machine = Topology.load(topology).within(asked.host_budget)
+    planner = StepPlanner(mesh, asked.memory_budget, optimizer_states, machine, whole_outputs, reduce_dtype)
+    return _for_these_hosts(planner, ranks) if ranks else planner
+
+
+def _for_these_hosts(planner: StepPlanner, ranks: Ranks) -> StepPlanner:
+    """Unless the user has said how much to pin. A step that was planned for a larger host is then planned again."""
+    machine = planner.topology
+    if planner.memory_budget is None or not machine.host_bandwidth or machine.host_budget is not None:
+        return planner
+    hosts = ranks.on_all(socket.gethostname)
+    neighbours = max(hosts.count(socket.gethostname()), torch.cuda.device_count())
+    room = machine.host_room_with(min(ranks.on_all(lambda: memory_of_this_host() / neighbours)))
+    plans = [pair for pair in planner.plans if room >= machine.host_room or not pair[1].figures.report.host_bytes]
+    return dataclasses.replace(planner, topology=machine.within(room), plans=plans)
 
 
 def _plan_example(
@@ -187,7 +206,7 @@ class ModelPlan:
         if len(set(ranks.on_all(lambda: tuple(x.is_meta for x in (*model.parameters(), *model.buffers()))))) > 1:
             raise Error("the model is on the meta device on some ranks only; build it there on all, and load it later")
         distribute(model, self.placements, ranks, init)
-        ShardedForward(model, self._planner, ranks).install()
+        ShardedForward(model, _for_these_hosts(self._planner, ranks), ranks).install()
         return model
 
     def verify(

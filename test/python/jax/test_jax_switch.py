@@ -176,6 +176,18 @@ def test_the_topology_is_that_of_the_devices_unless_one_is_given():
     assert [topology(gpus), topology(gpus, topology="a100"), topology(jax.devices())] == ["dgx-h100", "a100", None]
 
 
+def test_a_budget_uses_a_quarter_of_this_host_at_most_if_the_devices_are_here(monkeypatch):
+    gpus = [mock.Mock(device_kind="NVIDIA H100", platform="gpu", process_index=0, slice_index=0) for _ in range(3)]
+    monkeypatch.setattr(jax, "local_devices", lambda: gpus[:2])
+    monkeypatch.setattr("dtensor_lower.jax._compiler.memory_of_this_host", lambda: 8000)
+
+    def room(devices, **options):
+        compiler = Compiler.of({"memory_budget": "70GiB", **options}).for_target(_internals.Target(devices, {}))
+        return compiler.partition_options.get("host_budget")
+
+    assert [room(gpus[:1]), room(gpus[:1], host_budget=3000), room(gpus)] == [1000, 3000, None]
+
+
 def test_xlas_flag_asks_for_random_bits_by_shard(monkeypatch):
     flag = "xla_tpu_spmd_rng_bit_generator_unsafe"
 

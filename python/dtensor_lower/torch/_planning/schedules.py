@@ -131,7 +131,9 @@ class StepPlanner:
     def _room(self, planned: Planned) -> float:
         """By what factor all may grow that is no argument and no state."""
         fixed = planned.resident_bytes + bytes_in(planned.plan.body.arguments)
-        return ((self.memory_budget or math.inf) - fixed) / max(1, planned.peak_bytes - fixed)
+        on_host = planned.simulation.memory.host_bytes
+        of_host = self.topology.host_room / on_host if on_host else math.inf
+        return min(max(1, of_host), ((self.memory_budget or math.inf) - fixed) / max(1, planned.peak_bytes - fixed))
 
     def _serves(self, step: PlannedStep, program: Program) -> bool:
         assert step.schedule

@@ -116,7 +116,7 @@ class Trials:
         """How many times a device holds the kept values of one pass."""
         self.cuts_batch = not tables
         """A pipeline's micro-batches take the place of parts."""
-        self.offloads = self.cuts_batch and topology.host_bandwidth > 0
+        self.offloads = self.cuts_batch and topology.host_bandwidth > 0 and topology.host_room > 0
         holders = self.written.planned.simulation.memory.holders
         self.fixed = self.written.peak - self.written.planned.simulation.peak_bytes
         """The bytes that no rewrite changes: of the arguments, the results and what is resident."""

@@ -378,6 +378,9 @@ def test_kept_values_go_to_the_host_only_where_a_link_hides_that(unroll, tmp_pat
     with_host = report(text, **options)
     assert without.host_bytes == 0 < with_host.host_bytes and with_host.step_seconds < 0.95 * without.step_seconds
     assert verification(text, effort=0, **options).ok
+    half = with_host.host_bytes // 2
+    machine.write_text(json.dumps(rates | {"host_bandwidth": 1e10, "host_memory_bytes": 4 * half}))
+    assert report(text, **options).host_bytes <= half and report(text, host_budget=0, **options).host_bytes == 0
 
 
 def test_the_least_budget_counts_on_the_host(tmp_path):
