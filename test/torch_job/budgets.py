@@ -104,6 +104,26 @@ def ranks_with_their_own_lengths_run_their_losses_in_parts(folder):
 
 
 @check
+def returned_logits_that_the_loss_reads_only_flat_run_in_parts(folder):
+    model = parallelize(LanguageModel(gives_logits=True), memory_budget="700KiB")  # The logits have 512 KiB.
+    model(tokens(2, 128))[0].backward()
+    assert model.plan.explain().batch_parts
+
+
+@check
+def a_plan_from_elsewhere_pins_a_quarter_of_this_host_at_most(folder):
+    plain, x = Deep(), torch.randn(2048, 64)
+    options = {"mesh": {"x": 4}, "topology": WITH_A_HOST}
+    plan = auto_shard(plain, [x], memory_budget=auto_shard(plain, [x], **options).peak_bytes * 7 // 10, **options)
+    with mock.patch("dtensor_lower.torch._auto_shard.memory_of_this_host", lambda: 4 * 4 * (128 << 10)):
+        model = plan.apply(copy.deepcopy(plain))
+    model(x).backward(), plain(x).backward()
+    ((_, step),) = model.forward.sharded.planner.plans
+    assert step.figures.report.host_bytes <= 128 << 10 < plan.explain().host_bytes
+    assert_same_gradients(model, plain)
+
+
+@check
 def ranks_with_their_own_batches_offload(folder):
     plain, batches = Deep(), [torch.randn(rows, 64) for rows in (1024, 1000, 512, 3)]
     model = parallelize(copy.deepcopy(plain), memory_budget="2560KiB", topology=WITH_A_HOST)

@@ -9,11 +9,12 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from dtensor_lower import Error
 from dtensor_lower.torch import parallelize, register_rule
-from torch_job.kit import BY_ROWS, Net, assert_same, check, on_both_doors, own_batch, whole
+from torch_job.kit import BY_ROWS, Net, assert_same, check, on_both_doors, own_batch, pair, whole
 
 again = functools.partial(checkpoint, use_reentrant=False)
 reentrant = functools.partial(checkpoint, use_reentrant=True)
@@ -169,8 +170,72 @@ def a_checkpoint_may_hold_a_gradient_or_the_whole_model(folder):
     on_both_doors(lambda: make(lambda self, x: again(block, self, self.a(x)).square().mean()), run)
     plain = functools.partial(make, lambda self, x: self.block(self.a(x)).square().mean())
     on_both_doors(plain, lambda model, call: run(model, lambda: again(call, early_stop=False)))
-    with pytest.raises(Error, match="pass early_stop=False"):
-        again(parallelize(plain()), own_batch())
+    on_both_doors(plain, lambda model, call: run(model, lambda: again(call)))
+    late = Net(lambda self, x: self.b(self.a(x)), b=Counter())
+    with pytest.raises(Error, match=r"checkpoints\.py:\d+: .*pass early_stop=False"):
+        again(parallelize(late), own_batch())
+
+
+@check
+def a_hook_on_a_parameter_never_gets_the_sum_of_reentrant_checkpoints(folder):
+    def make(function):
+        return Net(lambda self, x: function(self.b, self.a(x)).square().mean())
+
+    def run(model, call):
+        model.b.weight.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
+        call().backward()
+        return whole(model.b.weight.grad)
+
+    plain, sharded = pair(make(reentrant), [x := torch.randn(16, 8)], **BY_ROWS)
+    assert_same(run(sharded, lambda: sharded(x)), run(plain, lambda: plain(x)))
+    twice, beside = (parallelize(make(lambda b, y, way=way: way(b, reentrant(b, y)))) for way in (reentrant, again))
+    for model, call in (
+        (twice.module, lambda: twice(x)),
+        (beside.module, lambda: beside(x)),
+        (sharded, lambda: sharded(x) + sharded(x)),
+        (sharded, lambda: sharded(x) + whole(sharded.b.weight).sum()),
+    ):
+        with pytest.raises(Error, match=r"checkpoints\.py:\d+: .*use_reentrant=False"):
+            run(model, call)
+
+
+@check
+def a_hook_on_a_parameter_without_a_gradient_is_not_called(folder):
+    def run(model, call):
+        seen = []
+        for x in (model.a.weight, model.b.weight):
+            x.register_hook(lambda gradient: seen.append(1) or 2 * gradient)
+        for used in (0, 0, 1):
+            call()[used].square().mean().backward()
+        return len(seen)
+
+    on_both_doors(lambda: Net(lambda self, x: (self.a(x), reentrant(self.b, x.clone().requires_grad_()))), run)
+
+
+@check
+def kernels_run_under_the_flags_that_the_model_sets(folder):
+    class Noting(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op.name() in ("aten::mm", "aten::addmm") and args[0].device.type == "cpu":
+                seen.append((matmul.fp32_precision, torch.backends.cudnn.enabled))
+            return op(*args, **kwargs or {})
+
+    def block(self, y):
+        before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+        y = y @ self.b.weight
+        matmul.fp32_precision = before
+        with torch.backends.cudnn.flags(enabled=False):
+            return y @ self.b.weight
+
+    def run(model, call):
+        seen.clear()
+        with Noting():
+            call().backward()
+        return [seen.count(("tf32", True)), sum(not enabled for _, enabled in seen), torch.backends.cudnn.enabled]
+
+    seen, matmul = [], torch.backends.cuda.matmul
+    for way in (lambda *given: block(*given), lambda *given: again(lambda: block(*given).sin())):
+        on_both_doors(lambda: Net(lambda self, x: way(self, self.a(x)).square().mean()), run)  # noqa: B023
 
 
 @check

@@ -39,7 +39,8 @@ class ProgramCutter:
         assert seed.node and seed.node.source
         nodes, found = _by_origin(graph), []
         for (op, dim), size in self._rows().anchors(seed.node.source.number):
-            rows = prices.shard_shape(nodes[op].results[0])[dim] if op in nodes else 1
+            whole = self._program.forms[self._program.ops[op].used[0]].shape  # Logits that are dropped have no node.
+            rows = (prices.shard_shape(nodes[op].results[0]) if op in nodes else whole)[dim]
             parts = min(1 << (count - 1).bit_length(), 1 << rows.bit_length() - 1, _MOST_PARTS)
             found += [(size - size // parts, Parts(op, 0, dim, parts, 1, 1, True))] * (parts > 1)
         return max(found, key=lambda pair: pair[0])[1] if found else None

@@ -12,6 +12,7 @@ from dtensor_lower.torch._placements import Spec, sharding_of, whole_spec
 from dtensor_lower.torch._planning.parts import IF_ASKED, ORIGIN, Marked
 from dtensor_lower.torch._recording.boundary import Boundary
 from dtensor_lower.torch._recording.calls import Form
+from dtensor_lower.torch._recording.flags import current_flags
 from dtensor_lower.torch._recording.program import ARRIVED, COTANGENT, Op
 from dtensor_lower.torch._rules.registry import rules_of, warn_if_unruled
 from dtensor_passes.machine.tasks import UPDATES
@@ -112,7 +113,8 @@ def build_graph(
 def _attributes(index: int, op: Op) -> dict[str, Any]:
     kernel = op.kernel
     found: dict[str, Any] = {OP: index, "$label": kernel.name, "$location": str(op.source)}
-    found["kernel"] = id(kernel)  # Nodes with the same attributes and operands are taken to give the same values.
+    # Nodes with the same attributes and operands are taken to give the same values.
+    found["kernel"] = id(kernel), op.flags or current_flags()
     if kernel.name == "full" and not isinstance(kernel.given["value"], complex):
         found["$splat"] = kernel.given["value"]
     elif kernel.name == "permute":

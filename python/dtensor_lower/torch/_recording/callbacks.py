@@ -68,7 +68,7 @@ class Callbacks:
             return mock.patch.object(owner, name, lambda x: change(stock(x)) if IS_RECORDING.get() else stock(x))
 
         def deferred(hooks: list[Any]) -> list[Any]:
-            return [functools.partial(self._record_hook, hook, _line_of(hook)) for hook in hooks]
+            return [functools.partial(self._record_hook, hook, line_of_function(hook)) for hook in hooks]
 
         with (
             changed(torch.nn.Module, "_get_backward_hooks", lambda both: tuple(map(deferred, both))),
@@ -85,7 +85,7 @@ class Callbacks:
         def unless_removed(gradient: Tensor) -> Tensor | None:
             return hook(gradient) if handle.id in hooks else None
 
-        deferred = functools.partial(self._record_hook, self._reruns.hook(unless_removed), _line_of(hook))
+        deferred = functools.partial(self._record_hook, self._reruns.hook(unless_removed), line_of_function(hook))
         deferred.version = x._version  # type: ignore[attr-defined]
         handle, hooks = x.register_hook(deferred), x._backward_hooks
         self._tensor_hooks.append((hooks, handle.id))
@@ -136,7 +136,7 @@ class Callbacks:
         inputs = (earlier._input_metadata[at] for earlier, at in node.next_functions if earlier)
         of_inputs = (Form(tuple(x.shape), (), x.dtype, device).dense() for x in inputs)
         forms = [next(of_inputs) if is_needed else None for is_needed in node.needs_input_grad]
-        return tuple(self._record(FUNCTION, call, _line_of(backward), gradients, context, forms))
+        return tuple(self._record(FUNCTION, call, line_of_function(backward), gradients, context, forms))
 
     def _record(
         self, name: str, call: Callable[..., list[Any]], line: str, args: Any, kwargs: Any, forms: list[Form | None]
@@ -201,6 +201,6 @@ def _fitted(gradient: Tensor, form: Form) -> Tensor:
     return (gradient if gradient.shape == form.shape else gradient.sum_to_size(form.shape)).to(form.device, form.dtype)
 
 
-def _line_of(function: Any) -> str:
+def line_of_function(function: Any) -> str:
     code = getattr(inspect.unwrap(function), "__code__", None)
     return f"{code.co_filename}:{code.co_firstlineno}" if code else "<model>"

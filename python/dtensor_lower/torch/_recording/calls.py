@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from dtensor_lower.torch._recording.flags import Flags
+
 
 class SourceLine(NamedTuple):
     file: str
@@ -79,6 +81,7 @@ class Kernel:
         self.root: Any = given.get("root") if self.op is None else None
         """The number of the output whose gradient it gives, if it is about one."""
         self.is_view: bool = self.op is not None and self.op.is_view
+        self.heeds_flags = self.op is not None and not self.is_view and torch.Tag.pointwise not in self.op.tags
         self.gives_one = self.op is None or _gives_one(self.op)
 
     @functools.cached_property
@@ -120,7 +123,10 @@ def own_kernel(name: str, /, *results: Form, **given: Any) -> Kernel:
 
 class Call(NamedTuple):
     """The kernel's results are the values from `first` on. Equal records have equal backward passes, so a call also
-    says how autograd saw it. `region` numbers the activation checkpoint that it is in, from 1."""
+    says how autograd saw it. `region` numbers the activation checkpoint that it is in, from 1.
+
+    It has `flags` if the kernel may heed them, unless it is to run under those that the backward pass finds.
+    """
 
     kernel: Kernel
     operands: tuple[int, ...]
@@ -128,6 +134,7 @@ class Call(NamedTuple):
     region: int = 0
     is_tracked: bool = False
     is_in_place: bool = False
+    flags: Flags | None = None
 
     @property
     def results(self) -> range:

@@ -29,6 +29,7 @@ from dtensor_dialect.errors import Error
 from dtensor_lower.torch._recording.callbacks import Callback, Callbacks
 from dtensor_lower.torch._recording.calls import Form, own_kernel
 from dtensor_lower.torch._recording.dispatch import Recorder, is_users
+from dtensor_lower.torch._recording.flags import current_flags, without_libraries
 from dtensor_lower.torch._recording.lazy import IS_RECORDING, Lazy, Whole, forget_history, lazy, referenced
 from dtensor_lower.torch._recording.program import ARRIVED, COTANGENT, Record
 from dtensor_lower.torch._recording.reach import graph_from, reaches
@@ -192,7 +193,7 @@ class Capturer(TorchFunctionMode):
 
     def _captured(self, returned: list[Any], known: Known) -> Captured:
         recorder, reached = self._recorder, self._referenced()
-        recorder.region, recorder.is_backward = 0, True
+        recorder.region, recorder.is_backward, recorder.flags_of_backward = 0, True, current_flags()
         written = [(value, x) for value, x in recorder.arguments.items() if recorder.aliases[id(x)].value != value]
         written.sort(key=lambda pair: recorder.aliases[id(pair[1])].value)
         tensors, roots = [*reached, *(self._stand_ins.get(id(x), x) for _, x in written)], list[torch.Tensor]()
@@ -223,9 +224,11 @@ class Capturer(TorchFunctionMode):
         kept = [places[id(x)] for x in escaped]
         retaining = [index for index, place in enumerate(kept) if retains[place]]
         shared = self._shared(escaped)
-        if passes.due:
-            effects = [*outputs[len(places) :], *(outputs[at] for at in kept if outputs[at].root is None)]
-            escaped += map(recorder.tensor, _statistics(passes.record, [output.value for output in effects]))
+        effects = [
+            x.value for x in (*outputs[len(places) :], *(outputs[at] for at in kept if outputs[at].root is None))
+        ]
+        self.reruns.check_stop(effects, returned)
+        escaped += map(recorder.tensor, _statistics(passes.record, effects) if passes.due else ())
         bases = (Output(x.alias.value, x.alias.form, None) for x in escaped[len(kept) :])
         needed = *(outputs[i] for i in kept), *bases, *outputs[len(places) :]
         hooks = [(kept.index(places[id(x)]), hook) for x, hook in hooked]
@@ -311,6 +314,7 @@ class Capturer(TorchFunctionMode):
             if (gradient := arrived[0]) is not None:
                 gradients[value] = gradients[value] + gradient if value in gradients else gradient
                 self._callbacks.finished.append(id(recorder.arguments[value]))
+                self.reruns.note_gradient(value)
             return (None,)
 
         def mark(root: int | None, cotangent: int, gradient: torch.Tensor) -> torch.Tensor:
@@ -372,14 +376,11 @@ def line_of(record: Record | Recorder, value: int) -> str:
 
 @contextlib.contextmanager
 def recording() -> Iterator[None]:
-    """Whole layers as one kernel have no rules, so their plain forms are chosen. The collector is paused, since which
-    tensors are still alive must be the same on all ranks."""
+    """The collector is paused, since which tensors are still alive must be the same on all ranks."""
     with contextlib.ExitStack() as stack:
         stack.callback(torch.clear_autocast_cache)
         stack.callback(IS_RECORDING.reset, IS_RECORDING.set(True))
-        for backend in (torch.backends.mkldnn, torch.backends.cudnn):
-            stack.callback(setattr, backend, "enabled", backend.enabled)
-            backend.enabled = False
+        stack.enter_context(without_libraries())
         stack.enter_context(collector_paused())
         stack.enter_context(torch._C._EnableTorchFunction())
         stack.callback(torch._C._set_only_lift_cpu_tensors, torch._C._only_lift_cpu_tensors())

@@ -29,6 +29,7 @@ from dtensor_lower.torch._outside import Excerpt
 from dtensor_lower.torch._recording.calls import Call, Form, Kernel, SourceLine, by_name, by_position, replaced
 from dtensor_lower.torch._recording.decompositions import decomposition_of, out_of_place, written_back
 from dtensor_lower.torch._recording.draws import Draws, is_random
+from dtensor_lower.torch._recording.flags import Flags, current_flags
 from dtensor_lower.torch._recording.forms import returned_by
 from dtensor_lower.torch._recording.lazy import LEFT_OVER, Alias, Lazy, Whole, lazy
 from dtensor_lower.torch._rules.registry import forgets_with_rules
@@ -88,6 +89,8 @@ class Recorder(TorchDispatchMode):
         self.assertions: list[tuple[Callable[..., None], dict[str, Any]]] = []
         """The forward ops that give nothing and may raise, with their arguments. They are called after the step."""
         self.region, self.is_backward, self.source = 0, False, _UNKNOWN
+        self.flags_of_backward: Flags | None = None
+        """Those around the recording of the backward pass. The real one may find others."""
         self._token, self._is_in_place = object(), False
         self._within: list[torch._ops.OpOverload] = []
         self._sources_of_nodes: dict[int, SourceLine] = {}
@@ -149,8 +152,9 @@ class Recorder(TorchDispatchMode):
 
     def add(self, kernel: Kernel, operands: tuple[int, ...] = ()) -> int:
         """Gives the first result."""
-        first = len(self.forms)
-        self.calls.append(Call(kernel, operands, first, self.region, torch.is_grad_enabled(), self._is_in_place))
+        first, flags = len(self.forms), current_flags() if kernel.heeds_flags else None
+        seen = self.region, torch.is_grad_enabled(), self._is_in_place
+        self.calls.append(Call(kernel, operands, first, *seen, None if flags == self.flags_of_backward else flags))
         self.sources.append(self.source)
         self.forms += kernel.results
         return first

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from dtensor_lower.torch._recording.calls import Call, Form, Kernel, SourceLine, own_kernel
+from dtensor_lower.torch._recording.flags import Flags
 
 SAME_ELEMENTS = ("clone", "detach", "alias", "lift_fresh_copy")
 RESHAPES = ("view", "_unsafe_view", "view_copy", "_reshape_alias", "squeeze", "unsqueeze", "as_strided")
@@ -39,7 +40,7 @@ _HALVES = (torch.float16, torch.bfloat16)
 class Op(NamedTuple):
     """A result that nothing uses is None. A fill in the backward pass counts as a gradient only `after` these are.
 
-    `region` is that of its call.
+    `region` and `flags` are those of its call.
     """
 
     kernel: Kernel
@@ -49,6 +50,7 @@ class Op(NamedTuple):
     is_backward: bool
     after: tuple[int, ...] = ()
     region: int = 0
+    flags: Flags | None = None
 
     @property
     def used(self) -> list[int]:
@@ -173,7 +175,7 @@ def program_of(record: Record, written: Sequence[int] = ()) -> Program:
     """The `written` arguments stay, even if nothing reads them."""
     writer, values = _Writer(record.forms), dict[int, int]()
     for index, (call, source) in enumerate(zip(record.calls, record.sources)):
-        writer.is_backward, writer.region = index >= record.backward, call.region
+        writer.is_backward, writer.call = index >= record.backward, call
         values.update(zip(call.results, writer.write(call.kernel, [values.get(x, x) for x in call.operands], source)))
     gradients = {argument: values.get(x, x) for argument, x in record.gradients.items()}
     program = writer.program([values.get(x, x) for x in record.outputs], gradients, written)
@@ -196,8 +198,11 @@ def _renumbered(op: Op, new: Mapping[Any, int]) -> Op:
 class _Writer:
     """New values are numbered after those of the record. Chains of reshapes or transposes fold."""
 
+    call: Call
+    """The one that is being written."""
+
     def __init__(self, forms: Sequence[Form]) -> None:
-        self.is_backward, self.region, self._forms = False, 0, list(forms)
+        self.is_backward, self._forms = False, list(forms)
         self._known: dict[Hashable, Op] = {}
         self._makers: dict[int, Op] = {}
 
@@ -243,10 +248,11 @@ class _Writer:
     def _add(
         self, kernel: Kernel, operands: Sequence[int], source: SourceLine, after: tuple[int, ...] = ()
     ) -> list[int]:
-        key = kernel, self.is_backward, after, *operands
+        key = kernel, self.is_backward, after, self.call.flags, *operands
         if (op := self._known.get(key)) is None:
             results = tuple(range(len(self._forms), len(self._forms) + len(kernel.results)))
-            op = self._known[key] = Op(kernel, tuple(operands), results, source, self.is_backward, after, self.region)
+            of_call = self.call.region, self.call.flags
+            op = self._known[key] = Op(kernel, tuple(operands), results, source, self.is_backward, after, *of_call)
             self._forms += kernel.results
             self._makers.update(dict.fromkeys(results, op))
         return op.used
@@ -262,9 +268,10 @@ class _Writer:
         recorded = [x for x in in_use if x not in self._makers]
         order = recorded + [x for op in ops for x in op.used if x in needed]
         new: dict[Any, int] = {x: number for number, x in enumerate(order)}
-        for index, (kernel, operands, results, source, is_backward, after, region) in enumerate(ops):
+        for index, (kernel, operands, results, source, is_backward, after, region, flags) in enumerate(ops):
             operands, after = tuple([new[x] for x in operands]), after and tuple([new[x] for x in after])
-            ops[index] = Op(kernel, operands, tuple([new.get(x) for x in results]), source, is_backward, after, region)
+            results = tuple([new.get(x) for x in results])
+            ops[index] = Op(kernel, operands, results, source, is_backward, after, region, flags)
         by_argument = {new[argument]: new[gradients[argument]] for argument in sorted(gradients, key=new.__getitem__)}
         return Program([self._forms[x] for x in order], recorded, ops, [new[x] for x in outputs], by_argument)
 

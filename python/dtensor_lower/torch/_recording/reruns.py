@@ -19,14 +19,17 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import _StopRecomputationError
 
+from dtensor_dialect.errors import Error
 from dtensor_lower.torch._recording.calls import Form, SourceLine
 from dtensor_lower.torch._recording.dispatch import Recorder, innermost_line
 from dtensor_lower.torch._recording.lazy import Alias, Lazy, twin
 from dtensor_lower.torch._recording.reach import Reach, graph_from
 from dtensor_lower.torch._recording.undo import Undo
+from dtensor_lower.torch._structure import tensors_in
 
 _stack = torch._C._autograd
 Hook = Callable[[Tensor], Tensor | None]
@@ -64,7 +67,7 @@ class Checkpoint:
             return saved[-1], recorder.alias_of(x).form
 
         unpack = _Unpack(lambda packed: recorder.tensor(*packed))
-        with contextlib.suppress(_StopRecomputationError), torch.enable_grad(), _saving(pack, unpack):
+        with contextlib.suppress(_StopRecomputationError), torch.enable_grad(), saved_tensors_hooks(pack, unpack):
             self._function(*inputs)
         return saved
 
@@ -144,23 +147,42 @@ class Reruns:
         self.due: list[Due] = []
         self.callbacks = 0
         """How many the backward pass has recorded so far."""
+        self.arrivals: dict[int, list[bool]] = {}
+        """For each argument and each of autograd's passes that gives it a gradient: whether that is an inner one."""
         self._trials: list[Tried] = []
         self._reaches, self._reach = dict[Any, Reach](), Reach()
         self._unpacked: dict[int, int] = {}
         """What hooks have lately given for saved values."""
         self._undo: Undo | None = None
         self._mode: Any = None
+        self._stop: int | None = None
+        """After how many calls the model has last saved a tensor, if a checkpoint around it stops early."""
 
     @contextlib.contextmanager
     def apart(self) -> Iterator[None]:
         """Hooks for saved tensors that are set around the model stay as they are. A checkpoint there is not ours."""
-        pack, unpack = _stack._top_saved_tensors_default_hooks(False) or (None, None)
-        if getattr(pack, "__module__", "") == torch.utils.checkpoint.__name__:
-            if getattr(_frame_of(pack), "early_stop", False):
-                raise self.recorder.error("a checkpoint cannot stop inside a sharded model; pass early_stop=False")
-            pack, unpack = Tensor.detach, _Unpack(lambda x: x)
-        with _saving(pack, unpack) if pack else contextlib.nullcontext():
+        pack, unpack = _current_hooks()
+        stops_early = getattr(_frame_of(pack), "early_stop", False)
+
+        def keep(x: Tensor) -> Tensor:
+            if stops_early and not self.recorder.is_backward:
+                self._stop = len(self.recorder.calls)
+            return x.detach()
+
+        if _is_of_a_checkpoint(pack):
+            pack, unpack = keep, _Unpack(lambda x: x)
+        with saved_tensors_hooks(pack, unpack) if pack else contextlib.nullcontext():
             yield
+
+    def check_stop(self, effects: Sequence[int], returned: Any) -> None:
+        """PyTorch may leave out the end of the model's second run, and a step cannot. So no state may change there."""
+        if self._stop is None:
+            return
+        changed = set(effects).difference(x.alias.value for x in tensors_in(returned).values() if type(x) is Lazy)
+        for call, line in zip(self.recorder.calls[self._stop :], self.recorder.sources[self._stop :]):
+            if not changed.isdisjoint(call.results):
+                what = "a checkpoint around the model may stop before this change of state, and a sharded model cannot"
+                raise Error(f"{what}; pass early_stop=False", str(line))
 
     @contextlib.contextmanager
     def foreseeing(self, reaches: dict[Any, Reach], mode: Any) -> Iterator[None]:
@@ -177,7 +199,7 @@ class Reruns:
 
     def note_hooks(self) -> None:
         """Before each call. Hooks for saved tensors that the model has just set give way to the door's own."""
-        pack, unpack = _stack._top_saved_tensors_default_hooks(False) or (None, None)
+        pack, unpack = _current_hooks()
         if pack is not None and type(unpack) is not _Unpack:
             _stack._pop_saved_tensors_default_hooks()
             if frame := _frame_of(pack):
@@ -185,14 +207,14 @@ class Reruns:
                 pack, unpack = functools.partial(self._pack, number), _Unpack(self._unpack, number)
                 unpack.number = number
             else:
-                pack, unpack = (
-                    functools.partial(self._pack_by, pack),
-                    _Unpack(self._unpack_by, unpack, innermost_line()),
-                )
-                self.has_hooks = True
+                pack, self.has_hooks = functools.partial(self._pack_by, pack), True
+                unpack = _Unpack(self._unpack_by, unpack, innermost_line())
             _stack._push_saved_tensors_default_hooks(pack, unpack)
         at = getattr(unpack, "number", None)
         self.recorder.region = 0 if at is None or self.recorder.is_backward else at + 1
+
+    def note_gradient(self, argument: int) -> None:
+        self.arrivals.setdefault(argument, []).append(bool(self._trials))
 
     def reach(self) -> Reach:
         """Of the node that is running. One of an inner pass has that of the node which makes the pass."""
@@ -279,15 +301,38 @@ class Reruns:
         return x
 
 
+@contextlib.contextmanager
+def stopping_afterwards() -> Iterator[None]:
+    """A checkpoint around the model stops its second run once the step has saved its tensors. The step ends first."""
+    (pack, unpack), stops = _current_hooks(), []
+
+    def keep(x: Tensor) -> Any:
+        try:
+            return pack(x)
+        except _StopRecomputationError as stop:
+            return stops.append(stop)
+
+    with saved_tensors_hooks(keep, unpack) if _is_of_a_checkpoint(pack) else contextlib.nullcontext():
+        yield
+    if stops:
+        raise stops.pop()
+
+
+def _current_hooks() -> tuple[Any, Any]:
+    """Those that pack and unpack saved tensors, or two times None."""
+    return _stack._top_saved_tensors_default_hooks(False) or (None, None)
+
+
+def _is_of_a_checkpoint(pack: Any) -> bool:
+    """In its first run or its second."""
+    return getattr(pack, "__module__", "") == torch.utils.checkpoint.__name__
+
+
 def _frame_of(pack: Any) -> Any:
     """PyTorch's state of the checkpoint whose hook this is, if it is one."""
-    is_of_a_checkpoint = getattr(pack, "__qualname__", "").startswith("_checkpoint_hook.")
-    return inspect.getclosurevars(pack).nonlocals["frame"] if is_of_a_checkpoint else None
+    is_first_run = getattr(pack, "__qualname__", "").startswith("_checkpoint_hook.")
+    return inspect.getclosurevars(pack).nonlocals["frame"] if is_first_run else None
 
 
 def _values(recorder: Recorder, returned: Any) -> list[int | None]:
     return [recorder.value(x) if isinstance(x, Tensor) else None for x in tree_leaves(returned)]
-
-
-def _saving(pack: Any, unpack: Any) -> Any:
-    return torch.autograd.graph.saved_tensors_hooks(pack, unpack)

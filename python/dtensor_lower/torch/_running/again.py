@@ -34,12 +34,8 @@ class Again:
 
     def __init__(self, captured: Captured, splits_draws: bool) -> None:
         reruns, record = captured.reruns, captured.passes.record
-        self._code, self._due, self._live, self._splits_draws = (
-            reruns.code,
-            reruns.due,
-            captured.passes.live,
-            splits_draws,
-        )
+        self._code, self._due, self._live = reruns.code, reruns.due, captured.passes.live
+        self._splits_draws = splits_draws
         self.recorder = recorder = reruns.recorder
         recorder.calls, recorder.forms, recorder.sources = [*record.calls], [*record.forms], [*record.sources]
         self._ranks, self._arguments = recorder.surroundings, recorder.arguments
@@ -168,9 +164,8 @@ class Again:
         for at, call in enumerate(recorder.calls[self._numbered :], self._numbered):
             kernel, operands = call.kernel, [same.get(x, x) for x in call.operands]
             text = repr(kernel.results) if kernel.name in RESHAPES else kernel.text
-            first = (
-                operands[0] if kernel.name in SAME_ELEMENTS else self._firsts.setdefault((text, *operands), call.first)
-            )
+            is_copy = kernel.name in SAME_ELEMENTS
+            first = operands[0] if is_copy else self._firsts.setdefault((text, *operands), call.first)
             same.update(zip(call.results, itertools.count(first)))
             self._makers.update(dict.fromkeys(call.results, at))
         self._numbered = len(recorder.calls)

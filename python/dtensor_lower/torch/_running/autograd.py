@@ -32,6 +32,7 @@ from dtensor_lower.torch._recording.lazy import Alias
 from dtensor_lower.torch._recording.reach import Reach, bits
 from dtensor_lower.torch._running.again import Again
 from dtensor_lower.torch._running.executable import Executable, Variant
+from dtensor_lower.torch._running.hooks import expect_only, hide_absence
 from dtensor_lower.torch._running.local import CALL_BACK
 
 if TYPE_CHECKING:
@@ -55,6 +56,8 @@ class Run:
     """If the ranks use different parameters: the split arguments, whole."""
     callbacks: Sequence[Callback] = ()
     again: Again | None = None
+    arrivals: Mapping[int, Sequence[bool]] = field(default_factory=dict)
+    """As in `Reruns`."""
     reach: Reach = field(default_factory=Reach)
     """Of the backward pass that is running."""
     nested: Callable[..., Any] | None = None
@@ -265,6 +268,11 @@ class _Step(torch.autograd.Function):
         run.reach = Reach(bits(cotangents), _asked_for(ctx, run.executable.program.recorded))
         variant, shards = run.backward(Variant(tuple(cotangents), run.cut), saved, cotangents, ctx.trained)
         gradients = run.peers.gradients(variant, ctx.trained, run.finish(variant, shards))
+        for at, x in ctx.trained.items():
+            if at not in gradients:
+                hide_absence(x)
+            elif any(arrivals := run.arrivals.get(run.executable.program.recorded[at], ())):
+                expect_only(x, None if arrivals[1:] else gradients[at])
         return None, *map(gradients.get, range(len(run.executable.schedule.arguments)))
 
 

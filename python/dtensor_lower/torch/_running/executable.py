@@ -15,6 +15,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from dtensor_lower.torch._planning.steps import Compute, Held, Move, Moves, Offload, Schedule, Step, Wait, needed_steps
 from dtensor_lower.torch._recording.calls import Form
+from dtensor_lower.torch._recording.flags import current_flags, with_flags
 from dtensor_lower.torch._recording.program import ARRIVED, CALLBACKS, COTANGENT, Program, digest_of
 from dtensor_lower.torch._rules.factors import Function
 from dtensor_lower.torch._rules.registry import rules_of
@@ -46,6 +47,7 @@ class Routine:
         self._inputs, self._body, self._results, self.collectives = inputs, body, results, made
         self._graph: Callable[..., Any] | None = None
         self._uses_streams = any(one.function is HostCopy.wait for one in body)
+        self._flags = {f.args[0] for f, *_ in body if isinstance(f, functools.partial) and f.func is with_flags}
         alive = set(results)
         for _, operands, made_here, dead in reversed(body):
             dead += {*operands, *([made_here] if isinstance(made_here, int) else made_here)} - alive
@@ -54,7 +56,7 @@ class Routine:
     def run(self, tensors: list[Tensor], compiler: Any = None) -> list[Any]:
         """Empties the list, so that each tensor is freed after its last use. `compiler` is TorchDynamo's callback."""
         with torch._C._DisableAutocast():
-            if compiler and not self._uses_streams:
+            if compiler and not self._uses_streams and self._flags <= {current_flags()}:  # A graph can hold neither.
                 return self._compiled(tensors, compiler)
             slots: dict[int | None, Any] = dict(zip(self._inputs, tensors, strict=True))
             tensors.clear()
@@ -165,9 +167,8 @@ class Executable:
         moves = Moves((Move(gradient, taken), Move([cotangent, *of_part][-1], step.results[0])))
         if not of_part:
             return [moves]
-        rule = rules_of(join := self.program.ops[step.op + 1])[
-            0
-        ]  # It is one part, which the next op joins to the rest.
+        join = self.program.ops[step.op + 1]  # It is one part, which the next op joins to the rest.
+        rule = rules_of(join)[0]
         arrived[root] = Held(next(spare), join.used[0], cotangent.sharding)
         axes = rule.project(rule.results[0], cotangent.sharding, operand=False)
         return [moves, Compute(step.op + 1, 0, axes, (*earlier, taken), (arrived[root],))]
@@ -251,6 +252,7 @@ class _RoutineWriter:
             return
         operands = [self._zeros(held) if held.value in self._absent else held.slot for held in step.operands]
         function = local_function(kernel, op.kept, rules_of(op)[step.rule], step.axes, shardings, self._mover)
+        function = functools.partial(with_flags, op.flags, function) if op.flags else function
         self._add(function, operands, results if results[1:] else results[0])
         if kernel.is_view or kernel.name in _VIEWS:
             self._owners[results[0]] = self._owners.get(operands[0], operands[0]) if operands else None

@@ -26,6 +26,7 @@ from dtensor_lower.torch._recording.capture import Captured, Capturer, Known, li
 from dtensor_lower.torch._recording.dispatch import Recorder
 from dtensor_lower.torch._recording.lazy import IS_RECORDING, become, in_reach
 from dtensor_lower.torch._recording.program import Program, digest_of
+from dtensor_lower.torch._recording.reruns import stopping_afterwards
 from dtensor_lower.torch._running.again import Again
 from dtensor_lower.torch._running.autograd import Run
 from dtensor_lower.torch._running.executable import Executable, Variant
@@ -147,7 +148,9 @@ class ShardedForward:
         run.gathered, run.callbacks = gathered, recorded.captured.callbacks
         run.again = Again(recorded.captured, self.splits_draws) if recorded.captured.reruns.due else None
         run.nested = functools.partial(self._nested, recorded.drawn)
-        returned = self._finish(recorded, run, run.outputs(recorded.tensors))
+        run.arrivals = recorded.captured.reruns.arrivals
+        with stopping_afterwards():
+            returned = self._finish(recorded, run, run.outputs(recorded.tensors))
         for op, given in recorded.captured.assertions:
             op(**replaced(given, DTensor, DTensor.full_tensor))
         return returned

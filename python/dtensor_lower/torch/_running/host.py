@@ -28,11 +28,8 @@ class HostCopy:
     def __init__(self, device: torch.device, to_host: bool, source: Tensor) -> None:
         streams, side = torch.get_device_module(device), _side_stream(device)
         place: Any = {"device": "cpu", "pin_memory": device.type != "cpu"} if to_host else {"device": device}
-        self._source, self._target, self._main = (
-            source,
-            torch.empty_like(source, **place),
-            streams.current_stream(device),
-        )
+        self._source, self._target = source, torch.empty_like(source, **place)
+        self._main = streams.current_stream(device)
         side.wait_stream(self._main)
         with streams.stream(side):
             self._target.copy_(source, non_blocking=True)
