@@ -81,6 +81,11 @@ class Attempt(NamedTuple):
     def seconds(self) -> float:
         return self.planned.simulation.seconds
 
+    @property
+    def argument_bytes(self) -> int:
+        """On one device."""
+        return sum(copy.value.tensor.shard_bytes(copy.sharding) for copy in self.planned.plan.body.arguments)
+
 
 @dataclasses.dataclass
 class LayoutPlanner:
@@ -99,15 +104,17 @@ class LayoutPlanner:
     _solved: set[Form] = dataclasses.field(default_factory=set, init=False)
     """The forms whose solve no limit of work has cut short."""
 
-    def first(self, recipe: Recipe | None = None, rival_seconds: float = math.inf) -> Attempt | None:
+    def first(
+        self, recipe: Recipe | None = None, rival_seconds: float = math.inf, is_brief: bool = False
+    ) -> Attempt | None:
         """Solves with this recipe, and then looks for a better one. None if the layout's stages give no pipeline.
 
-        Little is spent on a layout that will lose to one that takes `rival_seconds`.
+        Little is spent on a layout that will lose to one that takes `rival_seconds`, or if it `is_brief`.
         """
         staging = self._first_staging()
         if self.layout.stage_axis and staging is None:
             return None
-        most_work = _RIVALLED_WORK if rival_seconds < math.inf else self._unrivalled_work
+        most_work = _RIVALLED_WORK if is_brief or rival_seconds < math.inf else self._unrivalled_work
         solved = self._solve(Form(self.layout.stage_axis, staging, recipe), most_work, rival_seconds)
         return self._with_best_recipe(solved)
 

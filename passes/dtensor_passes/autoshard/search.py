@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import math
 import time
+from collections.abc import Callable
 from typing import Any
 
 from dtensor_dialect.errors import Error, remark, warn
@@ -19,6 +20,7 @@ from ..spmd.graph import Graph
 from ..spmd.read.annotations import Annotations
 from ..spmd.restructure.memory.recipe import Recipe
 from ..spmd.restructure.memory.refusal import refusal
+from ..spmd.restructure.memory.spending import DOUBT
 from ..spmd.restructure.pipelines.candidates import Candidate, stacked_layers
 from ..spmd.rules import RuleBook
 from .attempts import Attempt, LayoutPlanner, Read
@@ -35,6 +37,10 @@ _FIRST_WORK = 17_000
 """The layouts that come before any neighbour may take this much more, and any amount while none fits."""
 _LEAST_GAIN = 0.002
 """A neighbour of the best layout must be faster by this share, so that a simpler one wins a near tie."""
+_SPREAD = 1.1
+"""A plan has spread the arguments over all devices if each holds at most so many times its share."""
+_LONG_WORK = 10_000
+"""A search that has weighed this many choices is too long to go on in full when a refusal is likely."""
 _RUNNERS_UP = 4
 
 
@@ -76,9 +82,12 @@ class LayoutSearch:
 
     def best(self, read: Read) -> Attempt:
         """Raises `Error` if no plan fits the budget."""
-        budget, smallest = self._options.memory_budget, functools.cache(lambda: self._smallest(read))
-        is_hopeless = budget is not None and budget < self._considered(read, self._meshes.flat()[0]).least_bytes
-        best = smallest() if is_hopeless and smallest().excess else self._finished(self._search(read))
+        smallest = functools.cache(lambda: self._smallest(read))
+        if self._is_out_of_reach(read, smallest):
+            best = smallest()
+        else:
+            best = self._search(read)
+            best = best if self._expects_refusal and smallest().excess else self._finished(best)
         best = smallest() if best.excess else best
         gap = max((one.gap for one in self._planners.values() if one.gap is not None), default=None)
         if best.excess:
@@ -112,10 +121,31 @@ class LayoutSearch:
             verdicts.setdefault(attempt.words, _verdict(attempt, best))
         return tuple(f"{words} {verdict}" for words, verdict in verdicts.items())[1 : 1 + _RUNNERS_UP]
 
+    def _is_out_of_reach(self, read: Read, smallest: Callable[[], Attempt]) -> bool:
+        """Whether the budget is so far below the `smallest` plan that other layouts need not be tried."""
+        if (budget := self._options.memory_budget) is None:
+            return False
+        if budget < (planner := self._considered(read, self._meshes.flat()[0])).least_bytes:
+            return smallest().excess > 0
+        first, limit = self._attempt(planner), DOUBT * budget
+        assert first
+        return self._expects_refusal and first.planned.peak_bytes > limit and smallest().planned.peak_bytes > limit
+
+    @property
+    def _expects_refusal(self) -> bool:
+        """Whether a long search for a mesh has found none that fits, though it has spread the arguments.
+
+        Other meshes have little to gain then.
+        """
+        attempts = self._attempts.values()
+        if len(self._meshes.flat()) == 1 or self._work < _LONG_WORK or not all(x.excess for x in attempts):
+            return False
+        return any(x.argument_bytes <= _SPREAD * self._planners[x.layout].least_bytes for x in attempts)
+
     def _search(self, read: Read) -> Attempt:
         """Plans a first pipeline and the plain layouts, and then the neighbours of the best, while that changes."""
         first, *others = self._meshes.flat()
-        best = self._attempt(self._considered(read, first))
+        best = self._attempts.get(first) or self._attempt(self._considered(read, first))
         assert best
         if self._options.pipeline and (self._topology.is_machine or best.excess):
             has_loops = any(node.regions for node in best.planned.plan.graph.body.nodes)
@@ -190,7 +220,7 @@ class LayoutSearch:
         self._progress(layout, "searching")
         recipe = next((one.form.recipe for one in earlier if one.layout.stage_axis == layout.stage_axis), None)
         rival_seconds = min((one.seconds for one in earlier if not one.excess), default=math.inf)
-        if attempt := planner.first(recipe, rival_seconds):
+        if attempt := planner.first(recipe, rival_seconds, is_brief=self._expects_refusal):
             self._attempts[layout] = attempt
         return attempt
 

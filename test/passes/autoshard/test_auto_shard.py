@@ -92,6 +92,16 @@ def test_no_layouts_are_searched_for_a_budget_below_the_arguments(monkeypatch):
     assert auto_shard(text, mesh="auto:4", memory_budget=least).peak_bytes <= least
 
 
+def test_a_long_search_that_is_far_from_its_budget_tries_no_other_meshes(monkeypatch):
+    monkeypatch.setattr("dtensor_passes.autoshard.search._LONG_WORK", 0)
+    text, share = mlp_step(batch=64, width=64, hidden=64), 3 * (64 * 64 * 4) // 4
+    with monkeypatch.context() as patch, pytest.raises(Error, match="the least that fits is") as refusal:
+        patch.setattr(LayoutSearch, "_search", None)
+        auto_shard(text, mesh="auto:4", memory_budget=share + 1)
+    least = int(re.search(r"(\d+) bytes", str(refusal.value))[1])
+    assert auto_shard(text, mesh="auto:4", memory_budget=least).peak_bytes <= least
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
