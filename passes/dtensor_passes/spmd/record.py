@@ -117,7 +117,7 @@ class PlanRecord:
         mesh, (spare_bytes, rotates, rings) = self.mesh.mesh, self.arrangement
         return {
             "version": VERSION,
-            "mesh": dict(zip(mesh.names, mesh.sizes)),
+            "mesh": [*zip(mesh.names, mesh.sizes)],  # Their order counts, and an editor may sort an object's keys.
             "device_ids": None if mesh.ids == tuple(range(mesh.size)) else list(mesh.ids),
             "topology": self.topology.to_text(),
             "keep": self.keep,

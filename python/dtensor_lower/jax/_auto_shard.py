@@ -76,6 +76,7 @@ def auto_shard(
         ports_of("args", arrays, plan.in_shardings, traced.jaxpr.in_avals),
         ports_of("result", lowered.out_info, plan.out_shardings, traced.jaxpr.out_avals),
         tuple(annotated),
+        _internals.lowered_for(lowered),
     )
     return Plan(
         chosen,

@@ -18,7 +18,7 @@ from dtensor_dialect.syntax import parse_mlir
 from dtensor_dialect.walk import ops_named
 from dtensor_lower.jax._callbacks import Inspection, resolve_callbacks
 from dtensor_lower.jax._calls import PinnedCall, pin_calls, restore_calls
-from dtensor_lower.jax._internals import Target
+from dtensor_lower.jax._internals import Target, platform_of
 from dtensor_lower.jax._planned_module import Recorded, make_plannable
 from dtensor_lower.jax._wrap import wrap
 from dtensor_passes.machine.presets import preset_for
@@ -38,6 +38,8 @@ class Compiler:
     partition_options: Mapping[str, Any] = field(default_factory=dict)
     plan: Recorded | None = None
     """If there is one, it is followed without a search."""
+    platform: str | None = None
+    """That of the devices on which the plan is to run, once they are known."""
 
     @staticmethod
     def of(partition_options: Mapping[str, Any]) -> Compiler:
@@ -58,14 +60,15 @@ class Compiler:
         options = {**implied, **self.partition_options}
         if "memory_budget" in options and (share := _host_memory_for(target.devices)):
             options.setdefault("host_budget", Topology.load(options.get("topology")).host_room_with(share))
-        return dataclasses.replace(self, partition_options=options)
+        platform = platform_of(target.devices[0]) if self.plan and target.devices else None
+        return dataclasses.replace(self, partition_options=options, platform=platform)
 
     def has_work_in(self, module: ir.Module) -> bool:
-        """On one device there is nothing to partition, but a budget may rewrite a step, which has products."""
-        if device_counts(module)[1] > 1:
+        """On one device there is nothing to partition, but a plan is checked, and a budget may rewrite a step."""
+        if device_counts(module)[1] > 1 or self.plan is not None:
             return True
-        is_rewritten = self.plan is not None or self.partition_options.get("memory_budget") is not None
-        return is_rewritten and bool(ops_named(module, ("stablehlo.dot_general", "stablehlo.convolution")))
+        has_budget = self.partition_options.get("memory_budget") is not None
+        return has_budget and bool(ops_named(module, ("stablehlo.dot_general", "stablehlo.convolution")))
 
     def global_module(self, bytecode: bytes) -> ir.Module:
         """The annotated program with global shapes."""
@@ -102,7 +105,7 @@ class Compiler:
                 make_plannable(module, annotated)  # first, so that callbacks see what they saw when it was planned
             inspections, pinned = resolve_callbacks(module), pin_calls(module) if pins_calls else []
             if self.plan:
-                self.plan.write_into(module)
+                self.plan.write_into(module, self.platform)
         return module, inspections, pinned
 
 

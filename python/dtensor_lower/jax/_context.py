@@ -43,14 +43,21 @@ class TraceContext(NamedTuple):
     def around(self, function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function, updated=())
         def retyped(*args: Any) -> Any:
-            specs = iter(self.specs)
+            # The caller's mesh may be the planned one on other devices, as when a laptop has planned for a cluster.
+            specs, current = iter(self.specs), jax.sharding.get_abstract_mesh()
+            mesh = current if self.mesh.update(abstract_device=current.abstract_device) == current else self.mesh
 
             def with_type(leaf: Any) -> Any:
                 if not isinstance(leaf, jax.core.Tracer):  # a static argument
                     return leaf
-                return jax.sharding.reshard(leaf, jax.NamedSharding(self.mesh, partition_spec(next(specs))))
+                return jax.sharding.reshard(leaf, jax.NamedSharding(mesh, partition_spec(next(specs))))
 
-            with jax.sharding.use_abstract_mesh(self.mesh):
+            with jax.sharding.use_abstract_mesh(mesh):
                 return function(*(jax.tree.map(with_type, args) if self.specs else args))
 
         return retyped
+
+
+def on_devices_like(mesh: jax.sharding.AbstractMesh, device: Any) -> jax.sharding.AbstractMesh:
+    """An abstract mesh also names the kind of its devices, and a `shard_map` refuses a current mesh of another."""
+    return mesh.update(abstract_device=jax.sharding.Mesh([device], "one").abstract_mesh.abstract_device)

@@ -88,6 +88,11 @@ def target_of(lowered: Any) -> Target:
     return Target(tuple(lowering._device_list or ()), dict(lowering._compiler_options_kvs))
 
 
+def lowered_for(lowered: Any) -> str:
+    """The platform of a `jax.stages.Lowered`."""
+    return str(lowered._lowering._platforms[0])
+
+
 def platform_of(device: Any) -> str:
     """As `lowering_platforms` names it: a device says only "gpu" where that needs "cuda" or "rocm"."""
     if device.platform != "gpu":

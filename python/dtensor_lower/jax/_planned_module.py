@@ -29,6 +29,8 @@ class Recorded:
     results: tuple[Port, ...]
     annotated: tuple[bool, ...]
     """For each argument, whether its example had a sharding."""
+    platform: str | None = None
+    """The one that JAX has lowered the function for, such as "cuda"."""
 
     @property
     def record(self) -> PlanRecord:
@@ -36,8 +38,11 @@ class Recorded:
 
         return PlanRecord.from_json(json.loads(self.text))
 
-    def write_into(self, module: ir.Module) -> None:
-        """Raises an `Error` that names the first difference, if the module is not the one that was planned."""
+    def write_into(self, module: ir.Module, platform: str | None = None) -> None:
+        """Raises an `Error` that names the first difference, if the module is not the one that was planned.
+
+        `platform` is that of the module's devices, if it has any.
+        """
         from dtensor_passes.autoshard.program import apply_record
 
         def follow(module: ir.Module) -> None:
@@ -47,7 +52,13 @@ class Recorded:
                 if spec is None or port.spec + ((),) * (len(spec) - len(port.spec)) != spec:
                     raise Error(f"the plan lists {port.name} with {port.spec}, but its choices give it {spec}")
 
-        dtensor_lower.PassManager().add(follow, "apply-plan").run(module)
+        try:
+            dtensor_lower.PassManager().add(follow, "apply-plan").run(module)
+        except Error as error:
+            if None in (platform, self.platform) or platform == self.platform:
+                raise
+            cause = f"The plan was made for {self.platform}, and JAX lowers some ops in another way for {platform}"
+            raise Error(f"{error.message}. {cause}, such as random numbers", error.location) from None
 
 
 def make_plannable(module: ir.Module, annotated: Sequence[bool]) -> None:

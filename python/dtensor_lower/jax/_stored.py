@@ -14,7 +14,7 @@ import jax
 
 from dtensor_dialect.errors import Error
 from dtensor_lower._parse import decode
-from dtensor_lower.jax._context import TraceContext
+from dtensor_lower.jax._context import TraceContext, on_devices_like
 from dtensor_lower.jax._plan import Plan, Signature
 from dtensor_lower.jax._planned_module import Recorded
 from dtensor_lower.jax._platforms import automatic_mesh
@@ -28,14 +28,16 @@ _DAMAGE = (ValueError, TypeError, AttributeError, SyntaxError, OverflowError, Re
 
 def plan_text(plan: Plan) -> str:
     record, (static, donated, context, devices) = json.loads(plan._recorded.text), plan._signature
+    has_devices = context.mesh.abstract_device is not None
     fields = {
         "version": record["version"],
         "summary": plan._summary.splitlines(),
         **{name: getattr(plan, name) for name in ("parallelism", "seconds", "bytes_per_device", "peak_bytes")},
+        "platform": plan._recorded.platform,
         "devices": devices,
         "static_argnums": static,
         "donate_argnums": donated,
-        "context": {"mesh": _axes_of(context.mesh), "specs": context.specs},
+        "context": {"mesh": _axes_of(context.mesh), "specs": context.specs, "has_devices": has_devices},
         "annotated_arguments": [i for i, flag in enumerate(plan._recorded.annotated) if flag],
         "pytrees": repr(_skeleton((plan.in_shardings, plan.out_shardings))),
         "arguments": [port._asdict() for port in plan._recorded.arguments],
@@ -78,7 +80,7 @@ def _plan_of(data: Any, given: jax.sharding.Mesh | None) -> Plan:
     annotated = tuple(map(set(data["annotated_arguments"]).__contains__, range(len(arguments))))
     shardings = [port.sharding(mesh) for port in arguments + results]
     in_shardings, out_shardings = jax.tree.structure(ast.literal_eval(data["pytrees"])).unflatten(shardings)
-    context = _context(**data["context"])
+    context = _context((ordered or jax.devices())[0], **data["context"])
     return Plan(
         mesh,
         in_shardings,
@@ -88,7 +90,7 @@ def _plan_of(data: Any, given: jax.sharding.Mesh | None) -> Plan:
         index(data["peak_bytes"]),
         "\n".join(data["summary"]),
         Signature(_numbers(data["static_argnums"]), _numbers(data["donate_argnums"]), context, ids),
-        Recorded(json.dumps(record.to_json()), arguments, results, annotated),
+        Recorded(json.dumps(record.to_json()), arguments, results, annotated, data.get("platform")),
         str(data["parallelism"]),
     )
 
@@ -112,14 +114,16 @@ def _skeleton(tree: Any) -> Any:
     return None if tree is None else (0,) * len(jax.tree.leaves(tree))
 
 
-def _axes_of(mesh: jax.sharding.AbstractMesh) -> dict[str, tuple[int, str]]:
-    return {name: (size, kind.name) for name, size, kind in zip(mesh.axis_names, mesh.axis_sizes, mesh.axis_types)}
+def _axes_of(mesh: jax.sharding.AbstractMesh) -> list[tuple[str, tuple[int, str]]]:
+    return [(name, (size, kind.name)) for name, size, kind in zip(mesh.axis_names, mesh.axis_sizes, mesh.axis_types)]
 
 
-def _context(mesh: Any, specs: Any) -> TraceContext:
+def _context(device: Any, mesh: Any, specs: Any, has_devices: bool = False) -> TraceContext:
+    mesh = dict(mesh)
     sizes = tuple(index(size) for size, _ in mesh.values())
     kinds = tuple(jax.sharding.AxisType[kind] for _, kind in mesh.values())
-    return TraceContext(jax.sharding.AbstractMesh(sizes, tuple(mesh), kinds), tuple(map(_spec, specs)))
+    abstract = jax.sharding.AbstractMesh(sizes, tuple(mesh), kinds)
+    return TraceContext(on_devices_like(abstract, device) if has_devices else abstract, tuple(map(_spec, specs)))
 
 
 def _port(spec: Any, **fields: Any) -> Port:

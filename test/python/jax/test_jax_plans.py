@@ -1,5 +1,6 @@
 """`dtensor_lower.jax.auto_shard`, and the plans that it gives."""
 
+import contextlib
 import functools
 import json
 import re
@@ -84,6 +85,24 @@ def test_explicit_axes(mesh, keep, stored):
         plan = stored(auto_shard(with_explicit_axes, 2, *examples, mesh=mesh, keep=keep, static_argnums=0))
         got = plan.apply(with_explicit_axes)(2, *plan.place(WEIGHTS, X))
     np.testing.assert_allclose(got, 2 * Y, 1e-4, 1e-5)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
+@pytest.mark.parametrize("on_a_laptop", [False, True])
+def test_a_shard_map_that_names_the_current_mesh(kind, on_a_laptop, stored):
+    def centred(mesh, x):
+        x = jax.sharding.reshard(x, P("x", "y")) if mesh.explicit_axes else x
+        specs = {"in_specs": P("x", "y"), "out_specs": P("x", "y")}
+        return jax.shard_map(lambda block: block - jax.lax.pmean(block, "x"), mesh=mesh, **specs)(x)
+
+    real = Mesh(MESH.devices, MESH.axis_names, (kind,) * 2)
+    planned_on = AbstractMesh(real.axis_sizes, real.axis_names, real.axis_types) if on_a_laptop else real
+    with jax.sharding.use_abstract_mesh(planned_on.abstract_mesh):
+        plan = auto_shard(functools.partial(centred, planned_on), X, mesh=MESH)
+    step = stored(plan).apply(functools.partial(centred, real))
+    with jax.set_mesh(real) if on_a_laptop else contextlib.nullcontext():
+        got = step(X)
+    np.testing.assert_allclose(got, np.concatenate([X[:4] - X[4:], X[4:] - X[:4]]) / 2, 1e-5, 1e-6)
 
 
 @pytest.mark.parametrize("mesh", ["auto:8", MESH])
@@ -292,6 +311,49 @@ def test_whatever_makes_another_program_is_named(change, message, variants_plan)
 def test_constants_and_the_code_of_kernels_may_differ(variants_plan):
     module = variants_plan.apply(functools.partial(variant, rate=0.25, code="cluster")).module(normal(8, 8))
     assert "2.500000e-01" in str(module) and "/cluster/" in str(module)
+
+
+def test_a_recipe_does_not_depend_on_which_constants_are_equal():
+    def scaled(inner, outer):
+        return functools.partial(training_step, activation=lambda x: jnp.tanh(x * inner) * outer)
+
+    plan = auto_shard(scaled(0.3, 0.3), STACKS, ROWS, mesh={"x": 1}, memory_budget="1MiB", topology="h100")
+    step = plan.apply(scaled(0.7, 0.3))
+    report = step.explain(STACKS, ROWS)
+    assert report.recomputed and (report.step_seconds, report.peak_bytes) == (plan.seconds, plan.peak_bytes)
+    for ours, theirs in zip(step(STACKS, ROWS), jax.jit(scaled(0.7, 0.3))(STACKS, ROWS)):
+        np.testing.assert_allclose(ours, theirs, 1e-4, 1e-6)
+
+
+def test_a_plan_for_another_platform_runs_unless_jax_lowers_it_otherwise(tmp_path):
+    def dropout(x):
+        return x * jax.random.bernoulli(jax.random.key(0), 0.5, x.shape)
+
+    for f in (jnp.tanh, dropout):
+        auto_shard(f, X, mesh=AbstractMesh((8,), ("x",)), topology="dgx-h100").save(tmp_path / f.__name__)
+    np.testing.assert_allclose(load_plan(tmp_path / "tanh").apply(jnp.tanh)(X), np.tanh(X), 1e-5)
+    with pytest.raises(Error, match=r"for another program: .* was made for cuda, .* in another way for cpu"):
+        load_plan(tmp_path / "dropout").apply(dropout)(X)
+
+
+def test_sorting_the_keys_of_a_plan_leaves_its_axes_in_order(tmp_path):
+    mesh, path = Mesh(MESH.devices, ("z", "a")), tmp_path / "plan.json"
+
+    def f(x):
+        return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, P("z", "a")))
+
+    with jax.set_mesh(mesh):
+        auto_shard(f, X, mesh=mesh).save(path)
+    path.write_text(json.dumps(json.loads(path.read_text("utf-8")), sort_keys=True), "utf-8")
+    assert load_plan(path).mesh == mesh
+    np.testing.assert_array_equal(load_plan(path).apply(f)(X), X)
+
+
+def test_a_plan_for_one_device_refuses_another_function_too():
+    plan = auto_shard(jnp.sin, X, mesh={"x": 1})
+    np.testing.assert_allclose(plan.apply(jnp.sin)(X), np.sin(X), 1e-6)
+    with pytest.raises(Error, match=r"the plan has sine.* where the program has cosine"):
+        plan.apply(jnp.cos)(X)
 
 
 def test_a_plan_names_the_kernels_that_it_knows_too_little_of(variants_plan):

@@ -131,7 +131,8 @@ def _crossing(region: Region, forward: Scan, backward: Scan) -> StackedCrossing:
 
     made = {value for node in first_body.nodes for value in node.results}
     own = made.union(first_body.arguments).difference(counter.argument for counter in forward.counters)
-    values = [*made, *(value for node in second_body.nodes for value in node.results if not value.depth)]
+    # Constants stay apart, so that a stored recipe does not depend on which of them happen to be equal.
+    values = [x for node in first_body.nodes + second_body.nodes for x in node.results if not x.depth]
     first = {x: earlier for x in values if (earlier := duplicates.first(x)) is not x and earlier in own}
     unreduced = {x for x in made if x.sharding.partial}
     return StackedCrossing(
