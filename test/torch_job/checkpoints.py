@@ -200,16 +200,22 @@ def a_hook_on_a_parameter_never_gets_the_sum_of_reentrant_checkpoints(folder):
 
 
 @check
-def a_hook_on_a_parameter_without_a_gradient_is_not_called(folder):
+def the_hooks_of_a_parameter_are_called_only_with_its_gradient(folder):
     def run(model, call):
         seen = []
         for x in (model.a.weight, model.b.weight):
             x.register_hook(lambda gradient: seen.append(1) or 2 * gradient)
+            x.register_post_accumulate_grad_hook(lambda x: seen.append(1))
         for used in (0, 0, 1):
             call()[used].square().mean().backward()
         return len(seen)
 
     on_both_doors(lambda: Net(lambda self, x: (self.a(x), reentrant(self.b, x.clone().requires_grad_()))), run)
+    model = parallelize(Net(lambda self, x: self.a(x)))
+    (node := torch.autograd.graph.get_gradient_edge(model.module.a.bias).node).register_hook(lambda *_: None)
+    with pytest.raises(Error, match=r"checkpoints\.py:\d+: .*register it on the tensor"):
+        model(own_batch())
+    del node
 
 
 @check

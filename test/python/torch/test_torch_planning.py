@@ -128,3 +128,14 @@ def test_compiling_and_copying_on_one_rank(tmp_path, monkeypatch):
         assert len(graphs) == 2 and "threshold_backward" in graphs[1].print_readable(print_output=False)
     finally:
         torch.distributed.destroy_process_group()
+
+
+def test_tf32_is_planned_for_if_it_is_set_for_one_backend():
+    with torch.device("meta"):
+        model, x = Block(4096), torch.empty(4096, 4096)
+    exact = auto_shard(model, [x], mesh={"x": 1}, topology="h100").seconds
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
+    try:
+        assert auto_shard(model, [x], mesh={"x": 1}, topology="h100").seconds < exact / 2
+    finally:
+        torch.backends.cuda.matmul.fp32_precision = "none"

@@ -122,7 +122,7 @@ def _attributes(index: int, op: Op) -> dict[str, Any]:
     elif kernel.name == "expand":
         rank = kernel.results[0].rank
         found["broadcast_dimensions"] = tuple(range(rank - kernel.operands[0].rank, rank))
-    elif kernel.name == "matmul" and torch.get_float32_matmul_precision() == "highest":
+    elif kernel.name == "matmul" and torch.backends.cuda.matmul.fp32_precision != "tf32":
         found["precision_config"] = ("HIGHEST", "HIGHEST")
     return found
 

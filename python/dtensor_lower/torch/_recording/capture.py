@@ -315,6 +315,7 @@ class Capturer(TorchFunctionMode):
                 gradients[value] = gradients[value] + gradient if value in gradients else gradient
                 self._callbacks.finished.append(id(recorder.arguments[value]))
                 self.reruns.note_gradient(value)
+            _watch_hooks(True)  # for those on the leaf's own node
             return (None,)
 
         def mark(root: int | None, cotangent: int, gradient: torch.Tensor) -> torch.Tensor:
@@ -327,17 +328,17 @@ class Capturer(TorchFunctionMode):
             stack.enter_context(self.reruns.foreseeing(of_nodes, self))
             for (value, x), node in zip(leaves.items(), nodes):
                 stack.enter_context(node.register_prehook(functools.partial(take, value)))
-                if x._backward_hooks:
-                    stack.callback(x._backward_hooks.update, dict(x._backward_hooks))
-                    x._backward_hooks.clear()
+                stack.enter_context(node.register_hook(lambda *_: _watch_hooks(self._has_seen_nodes)))
+                for hooks in filter(None, (x._backward_hooks, x._post_accumulate_grad_hooks)):
+                    stack.callback(hooks.update, dict(hooks))
+                    hooks.clear()
             cotangents = [recorder.add(own_kernel(COTANGENT, one.form.dense(), root=one.root)) for one in outputs]
             for x, output, cotangent in zip(roots, outputs, cotangents):
                 if output.updates is None:
                     stack.enter_context(x.register_hook(functools.partial(mark, output.root, cotangent)))
             given = tuple(map(recorder.tensor, cotangents))
-            if self._has_seen_nodes and sys.getprofile() is None:
-                stack.callback(sys.setprofile, None)
-                sys.setprofile(_refuse_hooks_of_nodes)
+            stack.callback(_watch_hooks, False)
+            _watch_hooks(self._has_seen_nodes)
             with self:
                 torch.autograd.graph._engine_run_backward(
                     tuple(roots), given, False, False, (), allow_unreachable=True, accumulate_grad=True
@@ -359,6 +360,12 @@ def _statistics(record: Record, effects: Sequence[int]) -> list[int]:
             else:
                 limits |= dict.fromkeys(call.operands, limits[value])
     return found
+
+
+def _watch_hooks(is_on: bool) -> None:
+    """Unless the user is profiling."""
+    if sys.getprofile() in (None, _refuse_hooks_of_nodes):
+        sys.setprofile(_refuse_hooks_of_nodes if is_on else None)
 
 
 def _refuse_hooks_of_nodes(frame: Any, event: str, _: Any) -> None:
