@@ -37,7 +37,7 @@ class AttributeDecoder:
 
     def __init__(self) -> None:
         self._known: dict[ir.Attribute, Any] = {}
-        self._constants: dict[ir.Attribute | str, dict[str, Any]] = {}
+        self._constants: dict[ir.Attribute, dict[str, Any]] = {}
         self._numbered = 0
 
     def decode(self, op: ir.Operation, name: str) -> dict[str, Any]:
