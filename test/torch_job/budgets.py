@@ -44,11 +44,15 @@ def tokens(rows, length):
 
 
 def real_peak(step):
-    """The most that PyTorch's allocator has handed out at one time."""
+    """The most that PyTorch's allocator has handed out at one time, beyond what is left at the end.
+
+    The profiler misses what gloo's threads free, and how much that is depends on the machine's load.
+    """
     with torch.profiler.profile(profile_memory=True) as profile:
         step()
     events = [one for one in profile.profiler.kineto_results.events() if one.name() == "[memory]"]
-    return max(torch.tensor([one.nbytes() for one in sorted(events, key=lambda one: one.start_ns())]).cumsum(0)).item()
+    held = torch.tensor([one.nbytes() for one in sorted(events, key=lambda one: one.start_ns())]).cumsum(0)
+    return (held.max() - held[-1]).item()
 
 
 @check
