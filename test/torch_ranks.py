@@ -15,7 +15,7 @@ from torch.utils.flop_counter import flop_registry
 
 from dtensor_lower.torch._placements import pinned_specs, whole_spec
 from dtensor_lower.torch._planning.examples import record_example
-from dtensor_lower.torch._planning.schedules import StepPlanner
+from dtensor_lower.torch._planning.kept_plans import StepPlanner
 from dtensor_lower.torch._running.executable import Executable, Variant
 from dtensor_lower.torch._running.transfers import Group, Mover
 from dtensor_lower.torch._structure import tensors_in

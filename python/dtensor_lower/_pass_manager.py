@@ -16,7 +16,7 @@ from dtensor_dialect.verifier import verify, verify_natively
 from dtensor_passes.native import Native
 from dtensor_passes.pass_list import parse_pipeline
 from dtensor_passes.registry import Pass
-from dtensor_passes.tf_compat.preset import Preset
+from dtensor_passes.tf_compat.upstream_flags import Preset
 
 AnyPass = Pass | Callable[..., object]
 

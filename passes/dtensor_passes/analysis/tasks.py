@@ -11,7 +11,7 @@ from dtensor_dialect.limits import MAX_INLINED_OPS
 from dtensor_dialect.mesh import Mesh
 
 from ..emit.local import dtype_of
-from ..machine.launches import FUSIBLE
+from ..machine.kernel_fusion import FUSIBLE
 from ..machine.simulator import Simulation
 from ..machine.tasks import (
     BranchTask,

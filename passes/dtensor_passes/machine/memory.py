@@ -16,7 +16,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from .launches import Launch
+from .kernel_fusion import Launch
 from .tasks import BarrierTask, Buffer, ComputeTask, LoopTask, Task
 from .timeline import Event, Run, Timeline
 

@@ -7,7 +7,7 @@ import heapq
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from .launches import Launch
+from .kernel_fusion import Launch
 from .tasks import Buffer
 
 

@@ -1,6 +1,6 @@
 """The one model of a step's time and memory. The search, budgets, auto-sharding and the report all ask it.
 
-tasks ─ launches.py ─► launches ─ order.py, timeline.py ─► events ─ memory.py ─► bytes at each moment
+tasks ─ kernel_fusion.py ─► launches ─ order.py, timeline.py ─► events ─ memory.py ─► bytes at each moment
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ import functools
 from typing import NamedTuple
 
 from .host_buffers import move_to_host
-from .launches import fuse
+from .kernel_fusion import fuse
 from .memory import MemoryUse, memory_of
 from .order import as_written, hiding_latency
 from .tasks import Routine

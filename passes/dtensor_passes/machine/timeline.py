@@ -17,7 +17,7 @@ from typing import Any, Literal, NamedTuple
 
 from ..planners.cost import received_bytes
 from ..planners.timetable import IDLE, Timetable
-from .launches import FUSING, FusedRoutine, Launch
+from .kernel_fusion import FUSING, FusedRoutine, Launch
 from .matmuls import matmul_in
 from .order import Job, Order, Stream
 from .tasks import BranchTask, CollectiveTask, ComputeTask, HostTask, LoopTask

@@ -20,7 +20,7 @@ from ..lowering.blocks import block_shape, on_rows, pack_rows, unpack_rows
 from ..machine.links import Span, together_in
 from ..machine.topology import Topology
 from ..planners.bucket_sizes import NEGLIGIBLE_BYTES, large_enough, most_unsharded
-from .grouping import CollectiveBatch, batches, size_of
+from .colocation import CollectiveBatch, batches, size_of
 from .program import CollectiveProgram, CollectiveSite
 from .spelling import build_tf, tf_can_spell
 from .sums import merge_scattered_pair

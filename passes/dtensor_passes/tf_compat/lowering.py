@@ -17,8 +17,8 @@ from dtensor_passes.lowering.lower_collectives import Found, tensorflow_device
 from dtensor_passes.lowering.target import Target
 from dtensor_passes.lowering.tensorflow.kernels import COMPONENTS, NUMBERS
 from dtensor_passes.lowering.tensorflow.keys import Keys
-from dtensor_passes.tf_compat.preset import Preset
-from dtensor_passes.tf_compat.staged import StagedHost, StagedTpu, copy_layout, with_operand
+from dtensor_passes.tf_compat.stepwise import StagedHost, StagedTpu, copy_layout, with_operand
+from dtensor_passes.tf_compat.upstream_flags import Preset
 
 
 def _is_set(variable: str) -> bool:

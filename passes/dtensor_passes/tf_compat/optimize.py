@@ -15,14 +15,14 @@ from dtensor_dialect.walk import all_ops
 
 from ..analysis.sizes import bytes_of
 from ..optimize.chains import fuse_chains
+from ..optimize.colocation import CollectiveBatch, batches
 from ..optimize.combine import replace_batch
-from ..optimize.grouping import CollectiveBatch, batches
 from ..optimize.loops import sink_accumulations
 from ..optimize.program import CollectiveProgram, CollectiveSite, identity
 from ..optimize.spelling import tf_constant
 from ..optimize.sums import merge_sums
 from ..optimize.terms import WIDENING
-from .preset import Preset
+from .upstream_flags import Preset
 
 _CASTS = WIDENING | {("i32", "f32")}
 _PART_ALIGNMENT, _BUFFER_ALIGNMENT = 32, 1024  # in elements

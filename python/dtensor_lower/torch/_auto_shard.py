@@ -19,7 +19,7 @@ from dtensor_lower._explain.report import Report
 from dtensor_lower.torch._parameters import distribute
 from dtensor_lower.torch._placements import AUTO, MeshAxes, Spec, pinned_specs, placements_of, spec_of_tensor
 from dtensor_lower.torch._planning.examples import device_for, record_example
-from dtensor_lower.torch._planning.schedules import PlannedStep, StepPlanner
+from dtensor_lower.torch._planning.kept_plans import PlannedStep, StepPlanner
 from dtensor_lower.torch._recording.boundary import Argument
 from dtensor_lower.torch._running.forward import Entry, ShardedForward
 from dtensor_lower.torch._running.inputs import with_true_shapes

@@ -21,7 +21,7 @@ from torch.distributed.tensor import Shard
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dtensor_lower.torch._planning.examples import _Alone
-from dtensor_lower.torch._planning.schedules import StepPlanner
+from dtensor_lower.torch._planning.kept_plans import StepPlanner
 from dtensor_lower.torch._recording.calls import by_name
 from dtensor_lower.torch._rules.factors import KernelRing, KernelRule
 from dtensor_lower.torch._running import host

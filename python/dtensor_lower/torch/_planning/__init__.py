@@ -1,1 +1,1 @@
-"""Gives a program to the partitioner (`graph`, `schedules`), and takes back the plan's schedule (`steps`)."""
+"""Gives a program to the partitioner (`graph`, `kept_plans`), and takes back the plan's schedule (`steps`)."""

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from dtensor_lower.torch._placements import Spec
 from dtensor_lower.torch._planning.gathering import reading, shards_of
-from dtensor_lower.torch._planning.schedules import StepPlanner
+from dtensor_lower.torch._planning.kept_plans import StepPlanner
 from dtensor_lower.torch._recording.boundary import Boundary, step_of, whole_outputs
 from dtensor_lower.torch._recording.capture import Captured, Capturer
 from dtensor_lower.torch._recording.dispatch import Recorder

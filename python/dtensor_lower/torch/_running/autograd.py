@@ -31,8 +31,8 @@ from dtensor_lower.torch._recording.calls import Form, Kernel
 from dtensor_lower.torch._recording.lazy import Alias
 from dtensor_lower.torch._recording.reach import Reach, bits
 from dtensor_lower.torch._running.again import Again
+from dtensor_lower.torch._running.argument_hooks import expect_only, hide_absence
 from dtensor_lower.torch._running.executable import Executable, Variant
-from dtensor_lower.torch._running.hooks import expect_only, hide_absence
 from dtensor_lower.torch._running.local import CALL_BACK
 
 if TYPE_CHECKING:

@@ -18,7 +18,7 @@ from dtensor_dialect.errors import Error
 from dtensor_lower.torch._parameters import accept_whole_tensors
 from dtensor_lower.torch._placements import Spec, placements_of, spec_of_tensor, whole_of
 from dtensor_lower.torch._planning.gathering import reading, shards_of
-from dtensor_lower.torch._planning.schedules import StepPlanner
+from dtensor_lower.torch._planning.kept_plans import StepPlanner
 from dtensor_lower.torch._planning.steps import Schedule
 from dtensor_lower.torch._recording.boundary import Boundary, step_of, whole_outputs
 from dtensor_lower.torch._recording.calls import replaced

@@ -15,7 +15,7 @@ from dtensor_dialect.sdy_sharding import SdyMesh
 from dtensor_lower._explain.built import describe_plan
 from dtensor_lower._explain.report import Report
 from dtensor_lower.torch._placements import MeshAxes, Spec, nearest_spec
-from dtensor_lower.torch._planning.cutter import ProgramCutter
+from dtensor_lower.torch._planning.budget_parts import ProgramCutter
 from dtensor_lower.torch._planning.graph import Built, build_graph
 from dtensor_lower.torch._planning.itinerary import Itinerary, itinerary_of
 from dtensor_lower.torch._planning.parts import Marked
