@@ -7,6 +7,7 @@ import functools
 import os
 import re
 import sys
+import threading
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -38,6 +39,16 @@ chlo, sdy, stablehlo = _chlo, _sdy, _stablehlo
 # An empty module for each unregistered dialect makes `value.owner` a hundred times faster.
 for _dialect in ("dtensor", "tf", "tf_device"):
     sys.modules.setdefault(f"jaxlib.mlir.dialects.{_dialect}", types.ModuleType(_dialect))
+
+# Shardy gives some warnings once, under a lock of its own. While one thread's Python handler takes such a warning,
+# another thread would wait for that lock and keep the GIL. The bindings keep it anyway, so taking turns costs nothing.
+_running_natively = threading.RLock()
+if hasattr(os, "register_at_fork"):  # A fork must not inherit the lock from a thread that it does not have.
+    os.register_at_fork(
+        before=_running_natively.acquire,
+        after_in_parent=_running_natively.release,
+        after_in_child=_running_natively.release,
+    )
 
 
 class Context(ir.Context):
@@ -103,7 +114,8 @@ def run_native(op: ir.Module | ir.Operation, pipeline: str, verify: bool = True)
     manager = native_pipeline(pipeline, operation.context, operation.name)
     manager.enable_verifier(verify)
     try:
-        manager.run(operation)
+        with _running_natively:
+            manager.run(operation)
     except ir.MLIRError as error:
         raise native_error(error, operation.location) from None
 

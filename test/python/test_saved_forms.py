@@ -134,3 +134,26 @@ def test_an_unsupported_jaxlib_gets_one_line(tmp_path):
     )
     advice = "dtensor-lower needs another jaxlib (found 0.4.38): pip install 'jax>=0.10.2,<0.13'"
     assert (done.returncode, done.stderr) == (1, f"dtensor-opt: error: {advice}\n")
+
+
+def test_a_thread_may_pause_in_a_warning_that_shardy_gives_once():
+    script = f"""
+import threading, time
+from pathlib import Path
+import dtensor_lower
+from dtensor_passes.spmd.read.prepare import prepare
+is_warned = threading.Event()
+def pause(diagnostic):
+    is_warned.set()
+    time.sleep(0.3)
+    return True
+def propagate(module):
+    with module.context, module.operation.location, module.context.attach_diagnostic_handler(pause):
+        prepare(module, None)
+first, second = (dtensor_lower.parse(Path({str(SEEDS)!r}, "meshes.mlir").read_text()) for _ in range(2))
+threading.Thread(target=propagate, args=[first]).start()
+if is_warned.wait(10):
+    propagate(second)
+    print("warned")
+"""
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=60).stdout == b"warned\n"
